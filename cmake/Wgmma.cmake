@@ -1,0 +1,29 @@
+# Writes wgmma::instruction<N> for N = 8, 16, ... 192. src/cuda/sm90/wgmma.cuh declares it and includes the result.
+function(blockscale_write_wgmma path)
+  set(text "")
+  set(names "")
+  set(sums "")
+  foreach(i RANGE 95)
+    list(APPEND names "%${i}")
+    list(APPEND sums "\"+f\"(d[${i}])")
+    math(EXPR width "2 * (${i} + 1)")
+    math(EXPR partial "${width} % 8")
+    if(partial)
+      continue()
+    endif()
+    foreach(input RANGE 1 5)
+      math(EXPR in${input} "${i} + ${input}")
+    endforeach()
+    list(JOIN names ", " name_list)
+    list(JOIN sums ", " sum_list)
+    string(APPEND text
+      "template <>\n"
+      "__device__ __forceinline__ void instruction<${width}>(float* d, uint4 a, std::uint64_t b) {\n"
+      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n${width}k16.f32.f16.f16 {${name_list}}, \"\n"
+      "               \"{%${in1}, %${in2}, %${in3}, %${in4}}, %${in5}, 1, 1, 1, 0;\"\n"
+      "               : ${sum_list}\n"
+      "               : \"r\"(a.x), \"r\"(a.y), \"r\"(a.z), \"r\"(a.w), \"l\"(b));\n"
+      "}\n")
+  endforeach()
+  file(CONFIGURE OUTPUT "${path}" CONTENT "${text}" @ONLY)
+endfunction()

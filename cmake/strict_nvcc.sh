@@ -1,0 +1,9 @@
+#!/bin/sh
+# Runs nvcc, and fails if ptxas serialized wgmma. That halves a kernel's speed, yet ptxas reports it as a mere note.
+output=$("$@" 2>&1)
+status=$?
+[ -z "$output" ] || printf '%s\n' "$output" >&2
+case $output in
+  *"instructions are serialized"* | *"'setmaxnreg' ignored"*) exit 1 ;;
+esac
+exit $status

@@ -1,0 +1,111 @@
+/* The C interface. Each type and call mirrors the C++ one of the same name, whose header has the details. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "blockscale/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-use-using): this header is C. */
+
+/* After a failure, bs_last_error names the cause. An invalid argument is refused before anything is written. */
+typedef enum { BS_OK, BS_INVALID_ARGUMENT, BS_RUNTIME_ERROR } bs_status;
+
+enum { BS_NVFP4 };
+enum { BS_PLAIN, BS_INTERLEAVED };
+enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16 };
+enum { BS_BACKEND_AUTO, BS_BACKEND_REFERENCE, BS_BACKEND_CPU, BS_BACKEND_SM90 };
+enum { BS_RULE_AUTO, BS_RULE_B12X, BS_RULE_TORCHAO, BS_RULE_MODELOPT };
+enum { BS_SCALE_TENSOR, BS_SCALE_ROW, BS_SCALE_GIVEN, BS_SCALE_INVERSE };
+enum { BS_CPU = -1 };
+
+/* Initialize structs with designators or zeros: later releases may add members, for which zero is the default. */
+
+typedef struct {
+  int64_t rows;
+  int64_t cols;
+  int64_t batches; /* 1 for a single matrix */
+} bs_shape;
+
+/* Strides count items: bytes for codes and scales, floats for a factor. */
+typedef struct {
+  void* data;
+  int64_t row_stride;
+  int64_t batch_stride;
+} bs_strided;
+
+/* `array` if its data is not null; else `value` if has_value; else 1. */
+typedef struct {
+  bs_strided array;
+  float value;
+  int32_t has_value;
+} bs_factor;
+
+typedef struct {
+  int32_t dtype;
+  bs_shape shape;
+  bs_strided elements;
+} bs_dense;
+
+typedef struct {
+  int32_t format;
+  int32_t scale_layout;
+  bs_shape shape;
+  bs_strided codes;
+  bs_strided scales;
+  bs_factor global_scale; /* bs_quantize writes its array */
+} bs_quantized;
+
+typedef struct {
+  bs_quantized a;
+  bs_quantized b;
+  bs_dense out;
+  bs_factor alpha;
+} bs_group;
+
+typedef struct {
+  int32_t device; /* BS_CPU, or a CUDA device */
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+} bs_context;
+
+typedef struct {
+  int32_t backend;
+} bs_gemm_options;
+
+typedef struct {
+  int32_t rule;
+  int32_t global_scale;
+  bs_factor given;
+  const int32_t* counts;
+} bs_quantize_options;
+
+/* NOLINTEND(modernize-use-using) */
+
+/* A null context means the CPU, and null options the defaults. */
+
+BLOCKSCALE_EXPORT bs_status bs_grouped_gemm(const bs_group* groups, size_t count, const bs_context* context,
+                                            const bs_gemm_options* options);
+BLOCKSCALE_EXPORT bs_status bs_grouped_gemm_workspace(const bs_group* groups, size_t count, const bs_context* context,
+                                                      const bs_gemm_options* options, size_t* bytes);
+
+BLOCKSCALE_EXPORT bs_status bs_quantize(const bs_dense* x, const bs_quantized* out, const bs_context* context,
+                                        const bs_quantize_options* options);
+BLOCKSCALE_EXPORT bs_status bs_quantize_workspace(bs_shape shape, const bs_quantize_options* options, size_t* bytes);
+BLOCKSCALE_EXPORT bs_status bs_dequantize(const bs_quantized* q, const bs_dense* out, const bs_context* context);
+
+BLOCKSCALE_EXPORT bs_status bs_scale_bytes(int32_t format, int32_t scale_layout, bs_shape shape, int64_t* bytes);
+BLOCKSCALE_EXPORT bs_status bs_init(int32_t device);
+BLOCKSCALE_EXPORT const char* bs_version(void);
+
+/* This thread's latest failure. The text lasts until its next one. */
+BLOCKSCALE_EXPORT const char* bs_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,4 @@
+/* Marks what the shared library exports. */
+#pragma once
+
+#define BLOCKSCALE_EXPORT __attribute__((visibility("default")))

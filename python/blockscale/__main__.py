@@ -1,0 +1,5 @@
+"""Runs the command line as `python -m blockscale`."""
+
+from blockscale.cli import main
+
+main()

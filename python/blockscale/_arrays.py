@@ -1,0 +1,72 @@
+"""What differs between NumPy arrays and PyTorch tensors. PyTorch is imported only by callers that use it."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import tvm_ffi
+
+from blockscale._library import library
+
+Array: TypeAlias = Any
+"""A `numpy.ndarray` or a `torch.Tensor`."""
+
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
+
+
+def is_array(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def namespace(array: Array) -> Any:
+    """The module that made `array`."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def empty(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """A new array of the same kind as `like`, and on its device."""
+    module = namespace(like)
+    types = ml_dtypes if module is np and dtype == "bfloat16" else module
+    return module.empty(shape, dtype=getattr(types, dtype), device=like.device)
+
+
+def float_type_name(argument: str, dtype: Any) -> str:
+    """The name of a type given by name, or as NumPy's or PyTorch's."""
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    if name not in FLOAT_TYPES:
+        raise TypeError(f"{argument} is {dtype!r}; expected float32, float16 or bfloat16")
+    return name
+
+
+def export(argument: str, array: Array, *, written: bool = False) -> Any:
+    """`array` as the library takes it, without a copy."""
+    if not is_array(array):
+        raise TypeError(f"{argument} is of type {type(array).__name__}; expected a NumPy array or a PyTorch tensor")
+    if not isinstance(array, np.ndarray):
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"{argument} is on {array.device}; expected the CPU or a CUDA device")
+        return array
+    if written and not array.flags.writeable:
+        raise ValueError(f"{argument} is read-only; expected a writable array")
+    # NumPy does not export the types of ml_dtypes, so they travel as their bits.
+    if array.dtype == ml_dtypes.bfloat16:
+        return library.as_bfloat16(export(argument, array.view(np.uint16)))
+    if array.dtype == ml_dtypes.float8_e4m3fn:
+        array = array.view(np.uint8)
+    try:
+        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+    except BufferError as error:
+        raise TypeError(f"{argument} has dtype {array.dtype}; expected a type that can be shared ({error})") from None
+
+
+def export_factor(argument: str, factor: Any) -> Any:
+    """The same for a multiplier, which may also be None or a number."""
+    if factor is None:
+        return None
+    if isinstance(factor, (int, float, np.integer, np.floating)):
+        return float(factor)
+    if not is_array(factor):
+        raise TypeError(f"{argument} is of type {type(factor).__name__}; expected a number or a float32 array")
+    return export(argument, factor)

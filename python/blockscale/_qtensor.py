@@ -1,0 +1,57 @@
+"""Quantized matrices."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from blockscale._arrays import Array, export, export_factor
+from blockscale._library import library
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class QTensor:
+    """Codes and scales, held as given and never copied. An element stands for code * block scale * global scale.
+
+    Args:
+        data: The codes, `[rows, row bytes]` or `[L, rows, row bytes]`, as uint8 or `torch.float4_e2m1fn_x2`.
+        scales: One for each block of a row, as uint8 or float8_e4m3fn.
+        format: `"nvfp4"`.
+        global_scale: None, a number, or float32 of shape `()`, `[rows]`, `[L, 1]` or `[L, rows]`. It multiplies.
+        scale_layout: `"plain"` (row-major) or `"interleaved"` (the 128x4 layout, flat or as its 6-D view).
+        block: The format fixes it, so only None is accepted.
+        packed: 4-bit codes are always two a byte, so only True is accepted.
+
+    Attributes:
+        shape: In elements: `(rows, K)` or `(L, rows, K)`.
+    """
+
+    data: Array
+    scales: Array
+    format: str
+    global_scale: Array | float | None = None
+    scale_layout: str = "plain"
+    block: tuple[int, int] | None = None
+    packed: bool = True
+    shape: tuple[int, ...] = field(init=False)
+    _arguments: tuple[Any, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        tag = library.tag(self.format, self.scale_layout)
+        if self.block is not None:
+            raise ValueError(f"block is {self.block!r}; expected None, since {self.format} has a fixed block")
+        if not self.packed:
+            raise ValueError(f"packed is {self.packed!r}; expected True, since {self.format} is always packed")
+        arrays = export("data", self.data), export("scales", self.scales)
+        arguments = (*arrays, export_factor("global_scale", self.global_scale), tag)
+        k = library.check_qtensor(*arguments)
+        object.__setattr__(self, "shape", (*self.data.shape[:-1], k))
+        object.__setattr__(self, "_arguments", arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QTensor, (self.data, self.scales, self.format, self.global_scale, self.scale_layout)
+
+    def __repr__(self) -> str:
+        return f"QTensor({self.format}, shape={self.shape}, {self.scale_layout} scales, on {self.data.device})"
+
+
+def refuse_operand(argument: str, value: object) -> TypeError:
+    return TypeError(f"{argument} is of type {type(value).__name__}; expected a QTensor")

@@ -1,0 +1,1 @@
+"""Other projects' calls, so that their users change one import."""

@@ -1,0 +1,100 @@
+// A product goes one way: validate, plan, launch.
+#include <vector>
+
+#include "api/hardware.hpp"
+#include "cpu/cpu.hpp"
+#include "cpu/parallel.hpp"
+#include "plan/sm90_plan.hpp"
+#include "plan/validate.hpp"
+
+namespace blockscale {
+namespace {
+
+template <class T>
+void select_batch(Strided<T>& rows, std::int64_t batch) {
+  if (rows.data != nullptr) rows.data += batch * rows.batch_stride;
+}
+
+void select_batch(QuantizedView& q, std::int64_t batch) {
+  q.shape.batches = 1;
+  select_batch(q.codes, batch);
+  select_batch(q.scales, batch);
+  select_batch(q.global_scale.array, batch);
+}
+
+/// Makes each batch a group of its own, and leaves out those that have nothing to write.
+std::vector<Group> single_matrices(std::span<const Group> groups) {
+  std::vector<Group> matrices;
+  matrices.reserve(groups.size());
+  for (const Group& group : groups) {
+    if (plan::is_empty(group.out.shape)) continue;
+    for (std::int64_t batch = 0; batch < group.out.shape.batches; ++batch) {
+      auto& [a, b, out, alpha] = matrices.emplace_back(group);
+      select_batch(a, batch);
+      select_batch(b, batch);
+      select_batch(alpha.array, batch);
+      out.shape.batches = 1;
+      out.data = static_cast<std::byte*>(out.data) + batch * out.batch_stride * element_bytes(out.dtype);
+    }
+  }
+  return matrices;
+}
+
+Backend accept(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  plan::validate_gemm(groups, options);
+  return plan::choose_backend(options.backend, hardware_of(context.device));
+}
+
+bool uses_avx2(Backend backend) { return backend == Backend::cpu && cpu::has_avx2(); }
+
+template <class Visit>
+void for_each_pass(const plan::Passes& passes, Visit visit) {
+  std::size_t begin = 0;
+  for (const std::size_t end : passes.ends) {
+    visit(std::span(passes.groups).subspan(begin, end - begin));
+    begin = end;
+  }
+}
+
+void run_on_gpu(const plan::Passes& passes, const Context& context, const TileHint& hint) {
+  if (passes.groups.empty()) return;
+  plan::validate_workspace(context, passes.workspace_bytes, 1);
+  const auto address = reinterpret_cast<std::uintptr_t>(context.workspace.data());
+  std::byte* const expanded = context.workspace.data() + (round_up(address, plan::kWorkspaceAlignment) - address);
+  for_each_pass(passes, [&](std::span<const Group> pass) { cuda::sm90_gemm(pass, expanded, context, hint); });
+}
+
+}  // namespace
+
+void grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  const Backend backend = accept(groups, context, options);
+  std::vector<Group> matrices = single_matrices(groups);
+  if (backend == Backend::sm90) {
+    run_on_gpu(plan::plan_passes(std::move(matrices)), context, options.tile);
+  } else if (uses_avx2(backend)) {
+    cpu::avx2_gemm(matrices);
+  } else {
+    cpu::reference_gemm(matrices);
+  }
+}
+
+std::size_t grouped_gemm_workspace(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  if (accept(groups, context, options) != Backend::sm90) return 0;
+  return plan::plan_passes(single_matrices(groups)).workspace_bytes;
+}
+
+std::string explain_grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  const Backend backend = accept(groups, context, options);
+  if (backend != Backend::sm90) {
+    return concat(name(backend), ": ", uses_avx2(backend) ? "AVX2" : "plain loops", " on ", cpu::thread_count(),
+                  " threads\n");
+  }
+  std::string text;
+  for_each_pass(plan::plan_passes(single_matrices(groups)), [&](std::span<const Group> pass) {
+    plan::sm90::for_each_launch(pass, hardware_of(context.device).multiprocessors, options.tile,
+                                [&](auto launched, const auto& plan) { text += plan::sm90::describe(plan, launched); });
+  });
+  return text;
+}
+
+}  // namespace blockscale

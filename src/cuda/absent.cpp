@@ -1,0 +1,36 @@
+// The GPU side of a build that has no GPU code.
+#include "cuda/cuda.hpp"
+#include "plan/refuse.hpp"
+
+namespace blockscale::cuda {
+namespace {
+
+[[noreturn]] void refuse_device(int device) {
+  refuse("device is ", device_name(device),
+         ", but this build has no GPU code; expected data on the CPU, or a build with BLOCKSCALE_CUDA_ARCHS=all");
+}
+
+}  // namespace
+
+std::span<const Backend> built_backends() { return {}; }
+
+int device_count() { return 0; }
+
+std::string product_name(int device) { refuse_device(device); }
+
+plan::Hardware hardware(int device) { refuse_device(device); }
+
+void init(int device) { refuse_device(device); }
+
+void sm90_gemm(std::span<const Group> /*groups*/, std::byte* /*expanded*/, const Context& context,
+               const TileHint& /*hint*/) {
+  refuse_device(context.device);
+}
+
+void quantize(const Quantizer& /*quantizer*/, const Context& context) { refuse_device(context.device); }
+
+void dequantize(const QuantizedView& /*q*/, const DenseOutput& /*out*/, const Context& context) {
+  refuse_device(context.device);
+}
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,130 @@
+// Named wrappers of single PTX instructions. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace blockscale::cuda::ptx {
+
+using Shared = std::uint32_t;
+
+__device__ __forceinline__ Shared shared_address(const void* pointer) {
+  return static_cast<Shared>(__cvta_generic_to_shared(pointer));
+}
+
+/// Hides where a value came from, so that the compiler does not hoist what follows from it and hold that in registers.
+__device__ __forceinline__ unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+/// True in one lane of a converged warp.
+__device__ __forceinline__ bool elect_one() {
+  std::uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Shared memory.
+
+__device__ __forceinline__ uint4 load_shared_16(Shared from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ std::uint32_t load_shared_2(Shared from) {
+  std::uint32_t v = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(from) : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared_4(Shared to, std::uint32_t v) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(v) : "memory");
+}
+
+/// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Barriers in shared memory.
+
+__device__ __forceinline__ void barrier_init(Shared barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive(Shared barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive_expecting(Shared barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Asynchronous copies from global to shared memory.
+
+/// Reads `present` bytes and writes Bytes, the rest as zeros.
+template <int Bytes>
+__device__ __forceinline__ void copy_async(Shared to, const void* from, int present = Bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(present)
+               : "memory");
+}
+
+/// Keeps the barrier's phase open until this thread's copy_async calls so far have landed. It is not an arrival.
+__device__ __forceinline__ void barrier_track_copies(Shared barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// How readily L2 gives up what a copy reads. The values are the policies that createpolicy makes.
+enum class Eviction : std::uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
+
+__device__ __forceinline__ void tma_copy(Shared to, const void* from, int bytes, Shared barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
+__device__ __forceinline__ void tma_copy_box(Shared to, const CUtensorMap& map, int x, int y, Shared barrier,
+                                             Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
+      "%3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier), "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Dependent launch.
+
+__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+__device__ __forceinline__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// The registers of each thread of a warpgroup.
+
+template <int Registers>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace blockscale::cuda::ptx

@@ -1,0 +1,62 @@
+// A circular buffer in shared memory, between warps that fill its slots and warps that read them.
+#pragma once
+
+#include "cuda/common/ptx.cuh"
+
+namespace blockscale::cuda {
+
+/// One warp's place in a ring. Each slot has two barriers, "filled" and "released"; each warp arrives once.
+class Ring {
+ public:
+  static constexpr int kBarrierBytesPerSlot = 16;
+
+  __device__ Ring(ptx::Shared barriers, ptx::Shared data, int slot_bytes, int slots)
+      : barriers_(barriers), data_(data), slot_bytes_(slot_bytes), slots_(slots) {}
+
+  __device__ static void init_slot(ptx::Shared barriers, unsigned slot, int filling_warps, int reading_warps) {
+    ptx::barrier_init(barriers + slot * kBarrierBytesPerSlot, filling_warps);
+    ptx::barrier_init(barriers + slot * kBarrierBytesPerSlot + 8, reading_warps);
+  }
+
+  [[nodiscard]] __device__ ptx::Shared slot() const { return data_ + index_ * slot_bytes_; }
+  [[nodiscard]] __device__ ptx::Shared filled() const { return barriers_ + index_ * kBarrierBytesPerSlot; }
+
+  // For warps that fill.
+  __device__ void wait_released() const { ptx::barrier_wait(released(), lap_ ^ 1); }
+  __device__ void publish() const { arrive(filled()); }
+
+  /// The slot counts as filled once the warp's copy_async calls have landed too.
+  __device__ void publish_copies() const {
+    ptx::barrier_track_copies(filled());
+    publish();
+  }
+
+  // For warps that read.
+  __device__ void wait_filled() const { ptx::barrier_wait(filled(), lap_); }
+  __device__ void release() const { arrive(released()); }
+
+  __device__ void advance() {
+    if (++index_ == slots_) {
+      index_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ ptx::Shared released() const { return filled() + 8; }
+
+  /// Arrives once for the whole warp.
+  __device__ static void arrive(ptx::Shared barrier) {
+    __syncwarp();
+    if (ptx::elect_one()) ptx::barrier_arrive(barrier);
+  }
+
+  ptx::Shared barriers_;
+  ptx::Shared data_;
+  int slot_bytes_;
+  int slots_;
+  int index_ = 0;
+  std::uint32_t lap_ = 0;
+};
+
+}  // namespace blockscale::cuda

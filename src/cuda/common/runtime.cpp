@@ -1,0 +1,133 @@
+#include "cuda/common/runtime.hpp"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <mutex>
+#include <vector>
+
+#include "cuda/common/expand.hpp"
+#include "cuda/cuda.hpp"
+#include "cuda/sm90/params.hpp"
+#include "plan/refuse.hpp"
+
+namespace blockscale::cuda {
+namespace {
+
+struct DeviceState {
+  std::once_flag described;
+  std::once_flag configured;
+  plan::Hardware hardware;
+};
+
+DeviceState& state_of(int device) {
+  static std::vector<DeviceState> states(device_count());
+  if (device < 0 || device >= std::ssize(states)) {
+    int count = 0;
+    check(cudaGetDeviceCount(&count), "looking for a GPU");  // names the cause, such as an old driver
+    refuse("device is ", device_name(device), "; expected one of the ", count, " GPUs present, or the CPU");
+  }
+  return states[device];
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "asking about the GPU");
+  return value;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or a later launch would report it again
+  throw std::runtime_error(concat("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+std::span<const Backend> built_backends() {
+  static constexpr std::array kBuilt{Backend::sm90};
+  return kBuilt;
+}
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+std::string product_name(int device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "asking about the GPU");
+  return properties.name;
+}
+
+plan::Hardware hardware(int device) {
+  DeviceState& state = state_of(device);
+  std::call_once(state.described, [&] {
+    const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+    const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+    state.hardware = {device, 10 * major + minor, attribute(cudaDevAttrMultiProcessorCount, device)};
+  });
+  return state.hardware;
+}
+
+void init(int device) { const DeviceScope scope(device); }
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  DeviceState& state = state_of(device);
+  check(cudaGetDevice(&previous_), "asking for the current GPU");
+  // Even if it is current: on a new thread this binds the context, which the driver's own calls need.
+  check(cudaSetDevice(device), "selecting the GPU");
+  try {
+    std::call_once(state.configured, [] {
+      check(configure_expansion(), "loading the expansion kernel");
+      check(sm90::configure_kernel(), "loading the sm90 kernel");
+    });
+  } catch (...) {
+    cudaSetDevice(previous_);
+    throw;
+  }
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(size.blocks), dim3(size.threads), static_cast<std::size_t>(size.shared_bytes), stream, &overlap, 1};
+  void* arguments = const_cast<void*>(argument);
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+}
+
+bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride) {
+  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;
+  const bool rows_fit = size.rows == 1 || (stride % 16 == 0 && stride >= size.row_bytes && stride < kStrideLimit);
+  return size.row_bytes > 0 && size.row_bytes % 16 == 0 && is_aligned(base, 16) && rows_fit;
+}
+
+void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
+                       const ByteMatrix& box) {
+  // Fetched through the runtime, so that the library loads on machines that have no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "looking for cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const std::array extent{static_cast<cuuint64_t>(size.row_bytes), static_cast<cuuint64_t>(size.rows)};
+  const auto row_stride = static_cast<cuuint64_t>(size.rows == 1 ? size.row_bytes : stride);
+  const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows)};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(), &row_stride,
+             box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw std::runtime_error(concat("CUDA refused a tensor map with error ", status));
+}
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,48 @@
+// The host's use of the CUDA runtime: errors, the current device, and tensor maps.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace blockscale::cuda {
+
+/// Throws std::runtime_error unless the call succeeded.
+void check(cudaError_t status, const char* doing);
+
+/// Makes a device current, set up if need be, until the end of a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+struct LaunchSize {
+  int blocks;
+  int threads;
+  int shared_bytes;
+};
+
+/// Launches a kernel of one argument that may start before the stream's previous kernel has ended.
+void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
+
+struct ByteMatrix {
+  std::int64_t row_bytes;
+  std::int64_t rows;
+};
+
+/// Whether TMA can read such a matrix.
+bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride);
+
+/// Describes a matrix of bytes that TMA reads in boxes, unswizzled. What lies outside the matrix is read as zeros.
+void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
+                       const ByteMatrix& box);
+
+}  // namespace blockscale::cuda

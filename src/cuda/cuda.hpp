@@ -1,0 +1,31 @@
+// What the rest of the library asks of the GPU. A build without CUDA has absent.cpp behind it.
+#pragma once
+
+#include <string>
+
+#include "blockscale/gemm.hpp"
+#include "format/quantizer.hpp"
+#include "plan/backend.hpp"
+
+namespace blockscale::cuda {
+
+std::span<const Backend> built_backends();
+
+/// 0 if there is no driver.
+int device_count();
+
+std::string product_name(int device);
+
+/// Refuses a device that is not there.
+plan::Hardware hardware(int device);
+
+void init(int device);
+
+/// Runs one pass. The groups have one batch each, and no empty output.
+void sm90_gemm(std::span<const Group> groups, std::byte* expanded, const Context& context, const TileHint& hint);
+
+void quantize(const Quantizer& quantizer, const Context& context);
+
+void dequantize(const QuantizedView& q, const DenseOutput& out, const Context& context);
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,36 @@
+// Which part of a tile a multiplier thread holds.
+#pragma once
+
+#include "cuda/common/decode_nvfp4.cuh"
+#include "cuda/common/ptx.cuh"
+#include "cuda/sm90/params.hpp"
+
+namespace blockscale::cuda::sm90 {
+
+inline constexpr int kMultiplierWarps = 8;
+
+/// This thread's number among the multipliers, which follow the loaders' warpgroup.
+__device__ __forceinline__ unsigned multiplier_thread() {
+  return (ptx::opaque(threadIdx.x) - 128) % (32 * kMultiplierWarps);
+}
+
+/// The two weight rows of a band that a thread owns. They are adjacent, so its results are adjacent in the output.
+/// Half the threads take them in swapped order, which spreads a warp's reads over all banks of shared memory.
+struct OwnedRows {
+  unsigned even;
+  unsigned swapped;
+
+  __device__ explicit OwnedRows(unsigned thread) : even(thread / 4 * 2), swapped((thread >> 2 ^ thread >> 4) & 1) {}
+
+  /// Row 0 is the one that wgmma calls lane / 4, and row 1 is eight further on.
+  [[nodiscard]] __device__ unsigned row(unsigned i) const { return even + (i ^ swapped); }
+};
+
+/// A thread owns this token of each octet, and the next.
+__device__ __forceinline__ int first_owned_token(unsigned thread) { return static_cast<int>(thread % 4) * 2; }
+
+/// A thread's sums in one band, in wgmma's order: [octet][its two rows][its two tokens].
+template <int Tokens>
+using BandSums = std::array<float, Tokens / 2>;
+
+}  // namespace blockscale::cuda::sm90

@@ -1,0 +1,86 @@
+// Which thread block of a persistent kernel computes which tile. The host packs it, and the kernel reads it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "format/portable.hpp"
+
+namespace blockscale::plan {
+
+/// The groups of one launch. Their descriptions travel as kernel arguments.
+inline constexpr int kMaxGroups = 16;
+
+/// Blocks form teams. A team works through its runs in order, its blocks taking adjacent tiles of the run's group:
+///
+///     team of 3 blocks, run {first_tile 10, rounds 2}:   block 0: 10, 13   block 1: 11, 14   block 2: 12, 15
+///
+/// So the size of a schedule depends on the number of groups, and not on the number of tiles.
+struct Schedule {
+  static constexpr int kMaxBlocks = 192;
+  static constexpr int kMaxTeams = 3 * kMaxGroups;
+  static constexpr int kMaxRuns = 7 * kMaxGroups;
+
+  struct Team {
+    std::uint8_t first_block;
+    std::uint8_t blocks;
+    std::uint8_t first_run;
+    std::uint8_t end_run;
+  };
+  struct Run {
+    std::int32_t group;
+    std::int32_t first_tile;
+    std::int32_t rounds;
+  };
+
+  int block_count;
+  int team_count;
+  std::array<std::uint8_t, kMaxBlocks> team_of_block;
+  std::array<Team, kMaxTeams> teams;
+  std::array<Run, kMaxRuns> runs;
+};
+
+/// Steps through the tiles of one block, which has at least one.
+class TileWalk {
+ public:
+  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block)
+      : schedule_(schedule),
+        team_(schedule.teams[schedule.team_of_block[block]]),
+        block_(block),
+        run_(team_.first_run) {}
+
+  [[nodiscard]] BLOCKSCALE_INLINE int group() const { return schedule_.runs[run_].group; }
+
+  [[nodiscard]] BLOCKSCALE_INLINE int tile() const {
+    return schedule_.runs[run_].first_tile + round_ * team_.blocks + block_ - team_.first_block;
+  }
+
+  /// Returns false after the last tile.
+  BLOCKSCALE_INLINE bool advance() {
+    if (++round_ < schedule_.runs[run_].rounds) return true;
+    round_ = 0;
+    return ++run_ < team_.end_run;
+  }
+
+ private:
+  const Schedule& schedule_;
+  const Schedule::Team& team_;
+  int block_;
+  int run_;
+  int round_ = 0;
+};
+
+/// A group's tiles, all of one cost.
+struct Workload {
+  std::int32_t tiles;
+  std::int64_t cost;  ///< Positive.
+};
+
+/// Shares out the tiles of at most kMaxGroups groups among at most `blocks` blocks. Returns the busiest one's cost.
+std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& schedule);
+
+/// No schedule's busiest block costs less than this.
+std::int64_t least_cost(std::span<const Workload> groups, int blocks);
+
+}  // namespace blockscale::plan

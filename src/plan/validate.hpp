@@ -1,0 +1,32 @@
+// Every check of arguments. A call that passes these may be launched.
+#pragma once
+
+#include "blockscale/gemm.hpp"
+#include "blockscale/quantize.hpp"
+#include "plan/refuse.hpp"
+
+namespace blockscale::plan {
+
+/// The most rows, columns or batches. The kernels count these in 32 bits, with room to round up; offsets have 64.
+inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
+
+/// The most elements of one operand or output. It keeps counts of tiles within 32 bits.
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 40;
+
+/// Checks the format, the layout, and that the shape is within the limits and holds whole blocks.
+void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape);
+
+void validate_gemm(std::span<const Group> groups, const GemmOptions& options);
+
+void validate_quantize(const DenseView& x, const QuantizedOutput& out, const Context& context,
+                       const QuantizeOptions& options);
+
+void validate_dequantize(const QuantizedView& q, const DenseOutput& out);
+
+void validate_workspace(const Context& context, std::size_t needed, int alignment);
+
+void validate_extent(const Argument& argument, const Shape& shape);
+
+inline bool is_empty(const Shape& shape) { return shape.rows == 0 || shape.cols == 0 || shape.batches == 0; }
+
+}  // namespace blockscale::plan

@@ -1,0 +1,54 @@
+"""One suite for every back end. A test that takes `target` or `place` runs on each; those that are absent skip."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import blockscale as bs
+from support import Target
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def available(backend):
+    for device in bs.devices():
+        if backend in device.backends and (device.name == "cpu" or torch.cuda.is_available()):
+            return Target(backend, device.name)
+    return pytest.skip(f"{backend} needs a GPU that this machine lacks, or is not in this build")
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu", "sm90"])
+def target(request):
+    return available(request.param)
+
+
+@pytest.fixture(scope="session", params=["cpu", "sm90"])
+def place(request):
+    """Each device once: for quantizers, and for products too large for the reference back end."""
+    return available(request.param)
+
+
+@pytest.fixture(scope="session", params=["sm90"])
+def gpu(request):
+    return available(request.param)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Loads a file of outputs that other projects' code made."""
+    folder = os.environ.get("BLOCKSCALE_GOLDEN")
+    if not folder:
+        pytest.skip("BLOCKSCALE_GOLDEN does not name a folder of golden files")
+    return lambda name: load_file(Path(folder) / f"{name}.safetensors")
