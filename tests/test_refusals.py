@@ -160,16 +160,16 @@ def test_products(target, spoil, error, message):
 
 def test_mixed_devices(gpu):
     on_cpu = bs.quantize(torch.ones(6, 32), "nvfp4")
-    where = f"is on cpu; expected {gpu.device}, where a[0].data is"
-    assert_call_refused(gpu, lambda c, t: second(c, "b", on_cpu), ValueError, f"b[1].data {where}")
+    where = f"is on cpu; expected {gpu.device}, where a[0] is"
+    assert_call_refused(gpu, lambda c, t: second(c, "b", on_cpu), ValueError, f"b[1] {where}")
     assert_call_refused(gpu, lambda c, t: second(c, "out", torch.ones(4, 6)), ValueError, f"out[1] {where}")
     assert_call_refused(gpu, lambda c, t: c.update(alpha=torch.ones(())), ValueError, f"alpha[0] {where}")
     with pytest.raises(ValueError, match="scales is on cpu"):
         bs.QTensor(on_cpu.data.to(gpu.device), on_cpu.scales, "nvfp4")
 
 
-def test_an_operand_that_was_resized_is_checked_again(place):
-    assert_call_refused(place, lambda c, t: c["b"][1].scales.resize_(3, 2), ValueError, "b[0].scales has shape (3, 2)")
+def test_an_operand_whose_memory_moved_is_checked_again(place):
+    assert_call_refused(place, lambda c, t: c["b"][1].scales.resize_(999, 2), ValueError, "scales has shape (999, 2)")
 
 
 @pytest.mark.parametrize(("change", "error", "message"), BAD_QTENSORS, ids=message_of)

@@ -119,13 +119,7 @@ Array Call::array(const Argument& argument, ffi::AnyView value) {
   if (kind != kDLCPU && kind != kDLCUDAHost && kind != kDLCUDA) {
     refuse(argument, " is on a device of DLPack type ", static_cast<int>(kind), "; expected the CPU or a CUDA device");
   }
-  const int device = kind == kDLCUDA ? tensor.device.device_id : kCpu;
-  if (!device_) {
-    device_ = device;
-    first_ = argument;
-  } else if (device != *device_) {
-    refuse(argument, " is on ", device_name(device), "; expected ", device_name(*device_), ", where ", first_, " is");
-  }
+  expect_device(argument, kind == kDLCUDA ? tensor.device.device_id : kCpu);
   if (tensor.ndim > Array::kMaxDims)
     refuse(argument, " has ", tensor.ndim, " dimensions; expected at most ", Array::kMaxDims);
 
@@ -136,6 +130,15 @@ Array Call::array(const Argument& argument, ffi::AnyView value) {
     array.strides[d] = tensor.shape[d] > 1 ? tensor.strides[d] : 1 - tensor.shape[d];
   }
   return array;
+}
+
+void Call::expect_device(const Argument& argument, int device) {
+  if (!device_) {
+    device_ = device;
+    first_ = argument;
+  } else if (device != *device_) {
+    refuse(argument, " is on ", device_name(device), "; expected ", device_name(*device_), ", where ", first_, " is");
+  }
 }
 
 Factor Call::factor(const Argument& argument, ffi::AnyView value, const Shape& of) {
@@ -169,11 +172,11 @@ const std::int32_t* Call::counts(ffi::AnyView value, const Shape& of) {
 }
 
 Context Call::context() const {
-  if (device_.value_or(kCpu) == kCpu) return {};
+  if (device() == kCpu) return {};
   if (TVMFFIEnvGetDLPackManagedTensorAllocator() == nullptr) {
     refuse_type(first_, " is a CUDA array whose stream is unknown; expected a tensor of PyTorch 2.10 or later");
   }
-  return {*device_, TVMFFIEnvGetStream(kDLCUDA, *device_)};
+  return {device(), TVMFFIEnvGetStream(kDLCUDA, device())};
 }
 
 Context Call::context(std::size_t workspace_bytes) {

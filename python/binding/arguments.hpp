@@ -58,6 +58,9 @@ class Call {
  public:
   Array array(const Argument& argument, ffi::AnyView value);
 
+  void expect_device(const Argument& argument, int device);
+  [[nodiscard]] int device() const { return device_.value_or(kCpu); }
+
   /// None, a number, or FP32 values of shape (), [rows], [L, 1] or [L, rows] for matrices of shape `of`.
   Factor factor(const Argument& argument, ffi::AnyView value, const Shape& of);
 

@@ -9,6 +9,15 @@
 namespace blockscale::python {
 namespace {
 
+/// A QTensor, checked when it was made. Python keeps its memory alive.
+struct HeldView : ffi::Object {
+  HeldView(const QuantizedView& view, int device) : view(view), device(device) {}
+
+  QuantizedView view;
+  int device;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("blockscale.HeldView", HeldView, ffi::Object);
+};
+
 /// Hands out a function's arguments in order.
 class Reader {
  public:
@@ -18,7 +27,13 @@ class Reader {
   ffi::AnyView next() { return done() ? ffi::AnyView() : values_[next_++]; }
   Array array(const Argument& argument) { return call.array(argument, next()); }
 
-  /// A QTensor comes as its data, scales, global scale and tag.
+  const QuantizedView& held_view(const Argument& argument) {
+    const HeldView& held = *next().cast<const HeldView*>();
+    call.expect_device(argument, held.device);
+    return held.view;
+  }
+
+  /// Reads a QTensor's data, scales, global scale and tag.
   QuantizedView qtensor(const Argument& argument) {
     const Array data = array(argument.dot("data"));
     const Array scales = array(argument.dot("scales"));
@@ -59,8 +74,11 @@ ffi::Any tag(Reader& in) {
   return static_cast<int>(format) * 2 + static_cast<int>(parse<ScaleLayout>({"scale_layout"}, in.next()));
 }
 
-/// (QTensor) -> K
-ffi::Any check_qtensor(Reader& in) { return in.qtensor({}).shape.cols; }
+/// (data, scales, global scale, tag) -> a HeldView, and K
+ffi::Any view_qtensor(Reader& in) {
+  const QuantizedView view = in.qtensor({});
+  return ffi::Array<ffi::Any>{ffi::ObjectRef(ffi::make_object<HeldView>(view, in.call.device())), view.shape.cols};
+}
 
 /// (x, tag) -> the bytes of a row's codes, of a row's plain scales, and of a batch's scales
 ffi::Any quantized_sizes(Reader& in) {
@@ -74,7 +92,7 @@ ffi::Any quantized_sizes(Reader& in) {
                                   scale_bytes(format, layout, shape)};
 }
 
-/// (x, rule, mode, given scale, counts, the QTensor to fill)
+/// (x, rule, mode, given scale, counts, then the data, scales and global scale to fill, and their tag)
 ffi::Any quantize(Reader& in) {
   const DenseOutput x = dense(in.array({"x"}));
   QuantizeOptions options{parse_or_default<Rule>({"rule"}, in.next()),
@@ -90,9 +108,9 @@ ffi::Any quantize(Reader& in) {
   return {};
 }
 
-/// (QTensor, out)
+/// (HeldView, out)
 ffi::Any dequantize(Reader& in) {
-  const QuantizedView q = in.qtensor({"q"});
+  const QuantizedView& q = in.held_view({"q"});
   const DenseOutput out = dense(in.array({"out"}));
   blockscale::dequantize(q, out, in.call.context());
   return {};
@@ -103,22 +121,26 @@ void run(std::span<const Group> groups, Call& call, const GemmOptions& options) 
   blockscale::grouped_gemm(groups, call.context(grouped_gemm_workspace(groups, call.context(), options)), options);
 }
 
-/// (whether only to explain, backend, tile rows, tile tokens, out_dtype, then a, b, out and alpha of each group)
+/// (whether only to explain, backend, tile rows, tile tokens, out_dtype, the group count, then every a, every b,
+/// every out and, if there are any, every alpha)
 ffi::Any grouped_gemm(Reader& in) {
   const bool explain = in.next().cast<bool>();
   const GemmOptions options{parse_or_default<Backend>({"backend"}, in.next()),
                             {in.next().cast<int>(), in.next().cast<int>()}};
   const ffi::AnyView out_dtype = in.next();
-  std::vector<Group> groups;
-  groups.reserve(16);
-  for (std::int64_t i = 0; !in.done(); ++i) {
-    Group& group = groups.emplace_back(Group{in.qtensor({"a", i}), in.qtensor({"b", i}), dense(in.array({"out", i}))});
-    group.alpha = in.call.factor({"alpha", i}, in.next(), {1, 1, group.a.shape.batches});
+  std::vector<Group> groups(in.next().cast<int>());
+  for (std::int64_t i = 0; Group& group : groups) group.a = in.held_view({"a", i++});
+  for (std::int64_t i = 0; Group& group : groups) group.b = in.held_view({"b", i++});
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
+    Group& group = groups[i];
+    group.out = dense(in.array({"out", i}));
     if (out_dtype != nullptr && parse<DType>({"out_dtype"}, out_dtype) != group.out.dtype) {
       refuse_type(Argument{"out", i}, " has dtype ", name(group.out.dtype), "; expected ",
                   out_dtype.cast<std::string>(), ", the out_dtype");
     }
   }
+  for (std::int64_t i = 0; Group& group : groups)
+    group.alpha = in.call.factor({"alpha", i++}, in.next(), {1, 1, group.a.shape.batches});
   if (explain) return ffi::String(explain_grouped_gemm(groups, in.call.context(), options));
   run(groups, in.call, options);
   return {};
@@ -205,7 +227,7 @@ int invoke(ffi::Any (*function)(Reader&), const TVMFFIAny* values, int count, TV
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
 BLOCKSCALE_BIND(tag)
-BLOCKSCALE_BIND(check_qtensor)
+BLOCKSCALE_BIND(view_qtensor)
 BLOCKSCALE_BIND(quantized_sizes)
 BLOCKSCALE_BIND(quantize)
 BLOCKSCALE_BIND(dequantize)

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockscale._arrays import Array, empty, export, export_factor, float_type_name, is_array
 from blockscale._library import library
-from blockscale._qtensor import QTensor, refuse_operand
+from blockscale._qtensor import QTensor, refuse_operand, views_of
 
 _grouped_gemm = library.grouped_gemm
 
@@ -35,47 +35,49 @@ def grouped_gemm(
         backend: `"sm90"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
         tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open. It never changes a result.
     """
-    out, arguments = _flatten(a, b, out, out_dtype, alpha, tile)
-    _grouped_gemm(False, backend, *arguments)
-    return out
+    return _call(False, a, b, out, out_dtype, alpha, backend, tile)[0]
 
 
 def explain_grouped_gemm(
     a: Sequence[QTensor], b: Sequence[QTensor], *, backend: str | None = None, tile: tuple[int, int] | None = None
 ) -> str:
     """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
-    _, arguments = _flatten(a, b, None, None, None, tile)
-    return str(_grouped_gemm(True, backend, *arguments))
+    return str(_call(True, a, b, None, None, None, backend, tile)[1])
 
 
-def _flatten(a: Any, b: Any, out: Any, out_dtype: Any, alpha: Any, tile: Any) -> tuple[list[Array], list[Any]]:
-    """Returns the outputs, made if need be, and the library's arguments."""
+def _call(
+    explain: bool, a: Any, b: Any, out: Any, out_dtype: Any, alpha: Any, backend: Any, tile: Any
+) -> tuple[list[Array], Any]:
+    """Returns the outputs, made if need be, and what the library returned. Every microsecond here delays the GPU."""
     count = _length("a", a, None)
     _length("b", b, count)
+    try:
+        views = views_of([*a, *b])
+    except AttributeError:
+        _check_operands("a", a)
+        _check_operands("b", b)
+        raise
     dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
-    if out is not None:
-        _length("out", out, count)
     if tile is not None and not (isinstance(tile, tuple) and [type(size) for size in tile] == [int, int]):
         raise TypeError(f"tile is {tile!r}; expected a tuple of two integers")
+    alphas = () if alpha is None else _alphas(alpha, count)
 
-    outputs: list[Array] = []
-    arguments = [*(tile or (0, 0)), dtype]
-    for i, factor in enumerate(_alphas(alpha, count)):
-        x, w = a[i], b[i]
-        if not isinstance(x, QTensor):
-            raise refuse_operand(f"a[{i}]", x)
-        if not isinstance(w, QTensor):
-            raise refuse_operand(f"b[{i}]", w)
-        if out is None:
-            default = "float32" if isinstance(x.data, np.ndarray) else "bfloat16"
-            c = empty(x.data, (*x.shape[:-1], w.shape[-2]), dtype or default)
-        else:
-            c = out[i]
-        outputs.append(c)
-        arguments += x._arguments
-        arguments += w._arguments
-        arguments += c if getattr(c, "is_cuda", False) else export(f"out[{i}]", c, written=True), factor
-    return outputs, arguments
+    if out is None:
+        out = [_new_output(x, w, dtype) for x, w in zip(a, b, strict=True)]
+    _length("out", out, count)
+    exported = [c if getattr(c, "is_cuda", False) else export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
+    return list(out), _grouped_gemm(explain, backend, *(tile or (0, 0)), dtype, count, *views, *exported, *alphas)
+
+
+def _new_output(a: QTensor, b: QTensor, dtype: str | None) -> Array:
+    default = "float32" if isinstance(a.data, np.ndarray) else "bfloat16"
+    return empty(a.data, (*a.shape[:-1], b.shape[-2]), dtype or default)
+
+
+def _check_operands(argument: str, operands: Sequence[object]) -> None:
+    for i, operand in enumerate(operands):
+        if not isinstance(operand, QTensor):
+            raise refuse_operand(f"{argument}[{i}]", operand) from None
 
 
 def _length(argument: str, items: Any, expected: int | None) -> int:
@@ -87,8 +89,6 @@ def _length(argument: str, items: Any, expected: int | None) -> int:
 
 
 def _alphas(alpha: Any, count: int) -> list[Any]:
-    if alpha is None:
-        return [None] * count
     if is_array(alpha) and alpha.ndim == 1 and len(alpha) != 1:
         alpha = [alpha[i : i + 1] for i in range(len(alpha))]
     if not isinstance(alpha, (list, tuple)):

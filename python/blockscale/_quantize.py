@@ -5,7 +5,7 @@ from typing import Any
 
 from blockscale._arrays import Array, empty, export, export_factor, float_type_name, is_array, namespace
 from blockscale._library import library
-from blockscale._qtensor import QTensor, refuse_operand
+from blockscale._qtensor import QTensor, refuse_operand, views_of
 
 
 def quantize(
@@ -71,6 +71,7 @@ def dequantize(q: QTensor, dtype: Any = None) -> Array:
     """Returns (code * block scale) * global scale, as float32 unless `dtype` is float16 or bfloat16."""
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
+    (view,) = views_of([q])
     out = empty(q.data, q.shape, "float32" if dtype is None else float_type_name("dtype", dtype))
-    library.dequantize(*q._arguments, export("out", out))
+    library.dequantize(view, export("out", out))
     return out

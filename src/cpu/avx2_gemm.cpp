@@ -31,7 +31,7 @@ struct alignas(64) Scratch {
   std::array<float, std::size_t{kTileRows} * kSumStride> sums;
 };
 
-const std::array<float, 256> kScaleValues = [] {
+const std::array<float, 256> kScaleValues = []() noexcept {
   std::array<float, 256> values{};
   for (std::uint32_t code = 0; code < values.size(); ++code) values[code] = E4M3::decode(code);
   return values;

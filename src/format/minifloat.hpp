@@ -28,7 +28,7 @@ struct Minifloat {
 
   BLOCKSCALE_INLINE static float decode(std::uint32_t code) {
     const std::uint32_t magnitude = code & (kSign - 1);
-    float value = bits_as<float>(kRebias + (magnitude << kDropped));
+    auto value = bits_as<float>(kRebias + (magnitude << kDropped));
     if (magnitude >> MantissaBits == 0) {
       value = bits_as<float>(kLeastNormal + (magnitude << kDropped)) - bits_as<float>(+kLeastNormal);
     }

@@ -154,7 +154,7 @@ struct Quantizer {
 
   template <class In>
   [[nodiscard]] BLOCKSCALE_INLINE BlockValues read(std::int64_t batch, std::int64_t row, std::int64_t block) const {
-    using Bits = typename In::Bits;
+    using Bits = In::Bits;
     const auto bits =
         load_item<std::array<Bits, Nvfp4::kBlock>>(row_of<const Bits>(x, row, batch) + block * Nvfp4::kBlock);
     BlockValues values;
@@ -176,7 +176,7 @@ BLOCKSCALE_INLINE BlockValues decode_block(const QuantizedView& q, std::int64_t 
 template <class Out>
 BLOCKSCALE_INLINE void dequantize_block(const QuantizedView& q, const DenseOutput& out, std::int64_t batch,
                                         std::int64_t row, std::int64_t block) {
-  using Bits = typename Out::Bits;
+  using Bits = Out::Bits;
   const BlockValues values = decode_block(q, batch, row, block);
   const float global = value_of(q.global_scale, row, batch);
   std::array<Bits, Nvfp4::kBlock> bits;

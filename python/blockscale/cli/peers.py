@@ -48,6 +48,7 @@ def _torch(case: Case, a: Sequence[bs.QTensor], b: Sequence[bs.QTensor], out: Ar
 def _humming(case: Case, a: Sequence[bs.QTensor], b: Sequence[bs.QTensor], out: Array) -> list[Call]:
     import torch
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     grouped = len(b) > 1
     config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
@@ -57,10 +58,12 @@ def _humming(case: Case, a: Sequence[bs.QTensor], b: Sequence[bs.QTensor], out: 
     layer.weight_scale.view(torch.uint8).copy_(torch.stack([plain_scales(q) for q in b]).view_as(layer.weight_scale))
     layer.weight_scale_2.fill_(1)
     layer.transform()
-    options: dict[str, Any] = {}
+    kind = "grouped_contiguous" if grouped else "dense"
+    # What its heuristics choose for this M. Left alone, it would first compile a kernel for every other M too.
+    tuning = get_heuristics_config(layer.humming_config, sum(case.ms), gemm_type=kind)
+    options: dict[str, Any] = {"compute_config": {"gemm_type": kind}, "tuning_config": tuning}
     if grouped:
         options["expert_layout"] = torch.tensor([0, *accumulate(case.ms)], device=out.device)
-        options["compute_config"] = {"gemm_type": "grouped_contiguous"}
     return [partial(layer, _bf16(a), out, **options)]
 
 

@@ -49,7 +49,7 @@ struct BlockPair {
     return bytes;
   }
 
-  __device__ static std::uint32_t scaled(std::uint32_t bytes, __half2 scale) {
+  __device__ static std::uint32_t scaled(std::uint32_t bytes, const __half2& scale) {
     return bits_as<std::uint32_t>(__hmul2(bits_as<__half2>(bytes & 0x8E008E00U), scale));
   }
 };

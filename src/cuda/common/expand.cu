@@ -62,7 +62,7 @@ __global__ __maxnreg__(kRegisters) void expand_nvfp4(const __grid_constant__ Par
   ptx::allow_next_kernel();
   PackedPair packed{};
   if (present > 0 && source.aligned) {
-    packed = {__ldcg(reinterpret_cast<const uint4*>(codes)), __ldca(reinterpret_cast<const std::uint16_t*>(scales))};
+    packed = {*reinterpret_cast<const uint4*>(codes), *reinterpret_cast<const std::uint16_t*>(scales)};
   } else if (present > 0) {
     const auto first = load_item<uint2>(codes);
     const auto second = present > 1 ? load_item<uint2>(codes + Nvfp4::kBlockBytes) : uint2{};

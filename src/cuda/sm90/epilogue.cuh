@@ -5,6 +5,7 @@
 #include "cuda/sm90/tile.cuh"
 #include "format/dense.hpp"
 #include "format/epilogue.hpp"
+#include "format/item.hpp"
 
 namespace blockscale::cuda::sm90 {
 
@@ -97,7 +98,7 @@ class BandStore {
   template <class Item, class Pair>
   __device__ void store_pair(Item* to, Pair pair) const {
     if (out_.paired) {
-      __stwb(reinterpret_cast<Pair*>(to), pair);
+      store_word(to, bits_as<std::conditional_t<sizeof(Pair) == 8, uint2, std::uint32_t>>(pair));
     } else {
       to[0] = pair.x;
       if (columns_left_ > 1) to[1] = pair.y;

@@ -25,6 +25,7 @@ constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
 static_assert(2 * kRingBarrierBytes <= kBarrierBytes);
 
 __global__ __maxnreg__(kLaunchRegisters) void grouped_nvfp4(const __grid_constant__ Params params) {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(128) std::uint8_t shared_memory[];
   const ptx::Shared token_barriers = ptx::shared_address(shared_memory);
   const ptx::Shared weight_barriers = token_barriers + kRingBarrierBytes;
