@@ -49,7 +49,7 @@ if(blockscale_archs)
   enable_language(CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own
   set_property(TARGET blockscale_objects PROPERTY CUDA_ARCHITECTURES OFF)
-  find_package(CUDAToolkit 12.4 REQUIRED)
+  find_package(CUDAToolkit 12.8 REQUIRED)
   include(cmake/Wgmma.cmake)
   blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
 

@@ -173,9 +173,6 @@ const std::int32_t* Call::counts(ffi::AnyView value, const Shape& of) {
 
 Context Call::context() const {
   if (device() == kCpu) return {};
-  if (TVMFFIEnvGetDLPackManagedTensorAllocator() == nullptr) {
-    refuse_type(first_, " is a CUDA array whose stream is unknown; expected a tensor of PyTorch 2.10 or later");
-  }
   return {device(), TVMFFIEnvGetStream(kDLCUDA, device())};
 }
 

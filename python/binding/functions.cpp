@@ -3,20 +3,12 @@
 
 #include <vector>
 
-#include "arguments.hpp"
+#include "api/gemm.hpp"
+#include "held_view.hpp"
 #include "plan/validate.hpp"
 
 namespace blockscale::python {
 namespace {
-
-/// A QTensor, checked when it was made. Python keeps its memory alive.
-struct HeldView : ffi::Object {
-  HeldView(const QuantizedView& view, int device) : view(view), device(device) {}
-
-  QuantizedView view;
-  int device;
-  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("blockscale.HeldView", HeldView, ffi::Object);
-};
 
 /// Hands out a function's arguments in order.
 class Reader {
@@ -74,10 +66,22 @@ ffi::Any tag(Reader& in) {
   return static_cast<int>(format) * 2 + static_cast<int>(parse<ScaleLayout>({"scale_layout"}, in.next()));
 }
 
-/// (data, scales, global scale, tag) -> a HeldView, and K
+/// (data, scales, global scale, tag, then a DLPack table and a Python object for each tensor) -> a HeldView, and K
 ffi::Any view_qtensor(Reader& in) {
   const QuantizedView view = in.qtensor({});
-  return ffi::Array<ffi::Any>{ffi::ObjectRef(ffi::make_object<HeldView>(view, in.call.device())), view.shape.cols};
+  const auto held = ffi::make_object<HeldView>(view, in.call.device());
+  while (!in.done()) {
+    const auto* table = static_cast<const DLPackExchangeAPI*>(in.next().cast<void*>());
+    held->watch(table, in.next().cast<void*>());
+  }
+  return ffi::Array<ffi::Any>{ffi::ObjectRef(held), view.shape.cols};
+}
+
+/// (HeldView, ...) -> whether PyTorch has moved the memory of any
+ffi::Any any_moved(Reader& in) {
+  bool moved = false;
+  while (!in.done() && !moved) moved = in.next().cast<const HeldView*>()->has_moved();
+  return moved;
 }
 
 /// (x, tag) -> the bytes of a row's codes, of a row's plain scales, and of a batch's scales
@@ -116,10 +120,7 @@ ffi::Any dequantize(Reader& in) {
   return {};
 }
 
-void run(std::span<const Group> groups, Call& call, const GemmOptions& options) {
-  if (groups.empty()) return;
-  blockscale::grouped_gemm(groups, call.context(grouped_gemm_workspace(groups, call.context(), options)), options);
-}
+void run(const GroupedGemm& product, Call& call) { product.run(call.context(product.workspace_bytes())); }
 
 /// (whether only to explain, backend, tile rows, tile tokens, out_dtype, the group count, then every a, every b,
 /// every out and, if there are any, every alpha)
@@ -141,8 +142,9 @@ ffi::Any grouped_gemm(Reader& in) {
   }
   for (std::int64_t i = 0; Group& group : groups)
     group.alpha = in.call.factor({"alpha", i++}, in.next(), {1, 1, group.a.shape.batches});
-  if (explain) return ffi::String(explain_grouped_gemm(groups, in.call.context(), options));
-  run(groups, in.call, options);
+  const GroupedGemm product(groups, in.call.device(), groups.empty() ? GemmOptions{} : options);
+  if (explain) return ffi::String(product.explain());
+  run(product, in.call);
   return {};
 }
 
@@ -164,7 +166,7 @@ ffi::Any gpumode(Reader& in) {
       }
     }
   }
-  run(groups, in.call, {});
+  run(GroupedGemm(groups, in.call.device(), {}), in.call);
   return {};
 }
 
@@ -228,6 +230,7 @@ int invoke(ffi::Any (*function)(Reader&), const TVMFFIAny* values, int count, TV
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
 BLOCKSCALE_BIND(tag)
 BLOCKSCALE_BIND(view_qtensor)
+BLOCKSCALE_BIND(any_moved)
 BLOCKSCALE_BIND(quantized_sizes)
 BLOCKSCALE_BIND(quantize)
 BLOCKSCALE_BIND(dequantize)

@@ -45,6 +45,9 @@ def export(argument: str, array: Array, *, written: bool = False) -> Any:
     if not is_array(array):
         raise TypeError(f"{argument} is of type {type(array).__name__}; expected a NumPy array or a PyTorch tensor")
     if not isinstance(array, np.ndarray):
+        if not hasattr(array, "__dlpack_c_exchange_api__"):  # which tells the library the current stream
+            version = sys.modules["torch"].__version__
+            raise TypeError(f"{argument} is a tensor of PyTorch {version}; expected version 2.10 or later")
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{argument} is on {array.device}; expected the CPU or a CUDA device")
         return array

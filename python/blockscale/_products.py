@@ -65,8 +65,18 @@ def _call(
     if out is None:
         out = [_new_output(x, w, dtype) for x, w in zip(a, b, strict=True)]
     _length("out", out, count)
-    exported = [c if getattr(c, "is_cuda", False) else export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
-    return list(out), _grouped_gemm(explain, backend, *(tile or (0, 0)), dtype, count, *views, *exported, *alphas)
+    settings = explain, backend, *(tile or (0, 0)), dtype, count
+    # Tensors need no exporting, and looking at each one is a cost worth saving.
+    as_they_are = count > 0 and getattr(out[0], "is_cuda", False)
+    try:
+        return list(out), _grouped_gemm(*settings, *views, *(out if as_they_are else _export_outputs(out)), *alphas)
+    except (BufferError, RuntimeError, TypeError):
+        _export_outputs(out)  # if an output is at fault, this names it
+        raise
+
+
+def _export_outputs(out: Sequence[Array]) -> list[Any]:
+    return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
 def _new_output(a: QTensor, b: QTensor, dtype: str | None) -> Array:

@@ -1,11 +1,16 @@
 """Quantized matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockscale._arrays import Array, export, export_factor
+from blockscale._arrays import Array, export, export_factor, is_array
 from blockscale._library import library
+
+_capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+_view_qtensor, _any_moved = library.view_qtensor, library.any_moved
+_view_qtensor.release_gil = _any_moved.release_gil = False  # they look at Python objects
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -33,8 +38,7 @@ class QTensor:
     block: tuple[int, int] | None = None
     packed: bool = True
     shape: tuple[int, ...] = field(init=False)
-    _binding: tuple[Any, list[Callable[[], int]], list[int]] = field(init=False)
-    """The library's checked view of the arrays; how to ask each PyTorch tensor's address; and the last answers."""
+    _view: Any = field(init=False)
 
     def __post_init__(self) -> None:
         tag = library.tag(self.format, self.scale_layout)
@@ -43,11 +47,11 @@ class QTensor:
         if not self.packed:
             raise ValueError(f"packed is {self.packed!r}; expected True, since {self.format} is always packed")
         arrays = export("data", self.data), export("scales", self.scales)
-        view, k = library.view_qtensor(*arrays, export_factor("global_scale", self.global_scale), tag)
-        parts: tuple[Any, ...] = self.data, self.scales, self.global_scale
-        locators = [part.data_ptr for part in parts if hasattr(part, "data_ptr")]
+        global_scale = export_factor("global_scale", self.global_scale)
+        watched = [pointer for part in (*arrays, global_scale) for pointer in _watch(part)]
+        view, k = _view_qtensor(*arrays, global_scale, tag, *watched)
         object.__setattr__(self, "shape", (*self.data.shape[:-1], k))
-        object.__setattr__(self, "_binding", (view, locators, [locate() for locate in locators]))
+        object.__setattr__(self, "_view", view)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QTensor, (self.data, self.scales, self.format, self.global_scale, self.scale_layout)
@@ -57,21 +61,20 @@ class QTensor:
 
 
 def views_of(operands: Sequence[QTensor]) -> list[Any]:
-    """The library's views. Making one costs a microsecond, so it is done again only when PyTorch has moved memory,
-    as `parameter.data = ...` and `resize_` do."""
-    views: list[Any] = []
-    locators: list[Callable[[], int]] = []
-    addresses: list[int] = []
-    for q in operands:
-        view, more_locators, more_addresses = q._binding
-        views.append(view)
-        locators += more_locators
-        addresses += more_addresses
-    if [locate() for locate in locators] == addresses:
+    """The library's views, made again if PyTorch has moved memory, as `parameter.data = ...` and `resize_` do."""
+    views = [q._view for q in operands]
+    if not _any_moved(*views):
         return views
     for q in operands:
         q.__post_init__()
-    return [q._binding[0] for q in operands]
+    return [q._view for q in operands]
+
+
+def _watch(part: Any) -> tuple[c_void_p, ...]:
+    """What lets the library ask where a PyTorch tensor is. NumPy does not move an array that others refer to."""
+    if not is_array(part):
+        return ()
+    return c_void_p(_capsule_pointer(type(part).__dlpack_c_exchange_api__, b"dlpack_exchange_api")), c_void_p(id(part))
 
 
 def refuse_operand(argument: str, value: object) -> TypeError:

@@ -1,4 +1,6 @@
 // A product goes one way: validate, plan, launch.
+#include "api/gemm.hpp"
+
 #include <vector>
 
 #include "api/hardware.hpp"
@@ -40,11 +42,6 @@ std::vector<Group> single_matrices(std::span<const Group> groups) {
   return matrices;
 }
 
-Backend accept(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  plan::validate_gemm(groups, options);
-  return plan::choose_backend(options.backend, hardware_of(context.device));
-}
-
 bool uses_avx2(Backend backend) { return backend == Backend::cpu && cpu::has_avx2(); }
 
 template <class Visit>
@@ -56,45 +53,53 @@ void for_each_pass(const plan::Passes& passes, Visit visit) {
   }
 }
 
-void run_on_gpu(const plan::Passes& passes, const Context& context, const TileHint& hint) {
-  if (passes.groups.empty()) return;
-  plan::validate_workspace(context, passes.workspace_bytes, 1);
-  const auto address = reinterpret_cast<std::uintptr_t>(context.workspace.data());
-  std::byte* const expanded = context.workspace.data() + (round_up(address, plan::kWorkspaceAlignment) - address);
-  for_each_pass(passes, [&](std::span<const Group> pass) { cuda::sm90_gemm(pass, expanded, context, hint); });
-}
-
 }  // namespace
 
-void grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  const Backend backend = accept(groups, context, options);
-  std::vector<Group> matrices = single_matrices(groups);
-  if (backend == Backend::sm90) {
-    run_on_gpu(plan::plan_passes(std::move(matrices)), context, options.tile);
-  } else if (uses_avx2(backend)) {
-    cpu::avx2_gemm(matrices);
+GroupedGemm::GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options)
+    : device_(device), tile_(options.tile) {
+  plan::validate_gemm(groups, options);
+  backend_ = plan::choose_backend(options.backend, hardware_of(device));
+  passes_.groups = single_matrices(groups);
+  if (backend_ == Backend::sm90) passes_ = plan::plan_passes(std::move(passes_.groups));
+}
+
+void GroupedGemm::run(const Context& context) const {
+  if (passes_.groups.empty()) return;
+  if (backend_ == Backend::sm90) {
+    plan::validate_workspace(context, workspace_bytes(), 1);
+    const auto address = reinterpret_cast<std::uintptr_t>(context.workspace.data());
+    std::byte* const expanded = context.workspace.data() + (round_up(address, plan::kWorkspaceAlignment) - address);
+    for_each_pass(passes_, [&](std::span<const Group> pass) { cuda::sm90_gemm(pass, expanded, context, tile_); });
+  } else if (uses_avx2(backend_)) {
+    cpu::avx2_gemm(passes_.groups);
   } else {
-    cpu::reference_gemm(matrices);
+    cpu::reference_gemm(passes_.groups);
   }
 }
 
-std::size_t grouped_gemm_workspace(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  if (accept(groups, context, options) != Backend::sm90) return 0;
-  return plan::plan_passes(single_matrices(groups)).workspace_bytes;
-}
-
-std::string explain_grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  const Backend backend = accept(groups, context, options);
-  if (backend != Backend::sm90) {
-    return concat(name(backend), ": ", uses_avx2(backend) ? "AVX2" : "plain loops", " on ", cpu::thread_count(),
+std::string GroupedGemm::explain() const {
+  if (backend_ != Backend::sm90) {
+    return concat(name(backend_), ": ", uses_avx2(backend_) ? "AVX2" : "plain loops", " on ", cpu::thread_count(),
                   " threads\n");
   }
   std::string text;
-  for_each_pass(plan::plan_passes(single_matrices(groups)), [&](std::span<const Group> pass) {
-    plan::sm90::for_each_launch(pass, hardware_of(context.device).multiprocessors, options.tile,
+  for_each_pass(passes_, [&](std::span<const Group> pass) {
+    plan::sm90::for_each_launch(pass, hardware_of(device_).multiprocessors, tile_,
                                 [&](auto launched, const auto& plan) { text += plan::sm90::describe(plan, launched); });
   });
   return text;
+}
+
+void grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  GroupedGemm(groups, context.device, options).run(context);
+}
+
+std::size_t grouped_gemm_workspace(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  return GroupedGemm(groups, context.device, options).workspace_bytes();
+}
+
+std::string explain_grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
+  return GroupedGemm(groups, context.device, options).explain();
 }
 
 }  // namespace blockscale

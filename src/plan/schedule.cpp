@@ -55,7 +55,7 @@ std::int64_t least_cost(std::span<const Workload> groups, int blocks) {
   return std::max(least, ceil_div(total, blocks));
 }
 
-std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& schedule) {
+std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& schedule, std::int64_t to_beat) {
   blocks = std::min(blocks, Schedule::kMaxBlocks);
   std::array<int, kMaxGroups> storage{};
   const std::span order(storage.data(), groups.size());
@@ -63,6 +63,7 @@ std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& sch
   std::ranges::sort(order, [&](int x, int y) { return std::pair(-groups[x].cost, x) < std::pair(-groups[y].cost, y); });
 
   std::int64_t low = least_cost(groups, blocks);
+  if (to_beat / 2 < low && pack(groups, order, to_beat - 1, blocks, schedule) == kNoFit) return to_beat;
   std::int64_t high = pack(groups, order, low, blocks, schedule);
   for (std::int64_t step = low / 16 + 1; high == kNoFit; step *= 2) {
     high = pack(groups, order, low + step, blocks, schedule);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "format/portable.hpp"
@@ -78,7 +79,9 @@ struct Workload {
 };
 
 /// Shares out the tiles of at most kMaxGroups groups among at most `blocks` blocks. Returns the busiest one's cost.
-std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& schedule);
+/// If that cannot be less than `to_beat`, it gives up early, leaves `schedule` unusable and returns `to_beat`.
+std::int64_t balance(std::span<const Workload> groups, int blocks, Schedule& schedule,
+                     std::int64_t to_beat = std::numeric_limits<std::int64_t>::max());
 
 /// No schedule's busiest block costs less than this.
 std::int64_t least_cost(std::span<const Workload> groups, int blocks);

@@ -33,15 +33,38 @@ Tiling cut(const Problem& problem, int bands, int widest) {
           static_cast<std::int32_t>(stage_count(problem.k))};
 }
 
-/// The cut with the least work among those with at most `area` tokens times bands, and at most `most_bands`.
-Tiling cheapest_cut(const Problem& problem, int area, int most_bands, const TileHint& hint) {
-  const auto with_bands = [&](int bands) {
-    const int widest = hint.tokens != 0 ? std::min(hint.tokens, kMaxTokens / bands) : area / bands;
-    return cut(problem, bands, std::max(kOctet, widest / kOctet * kOctet));
-  };
-  const auto work = [&](const Tiling& tiling) { return workload(problem, tiling).tiles * tile_cycles(tiling); };
-  if (hint.weight_rows != 0) return with_bands(hint.weight_rows / kBandRows);
-  return std::ranges::min(with_bands(1), with_bands(most_bands), {}, work);
+/// A way to cut every group of a launch.
+struct Candidate {
+  std::array<Tiling, kMaxGroups> tilings{};
+  std::array<Workload, kMaxGroups> workloads{};
+
+  [[nodiscard]] std::int64_t work(std::size_t g) const { return workloads[g].tiles * workloads[g].cost; }
+};
+
+/// Cuts every group into tiles of at most `area` tokens times bands, unless the hint says otherwise.
+Candidate cut_all(std::span<const Problem> problems, int area, int bands, const TileHint& hint) {
+  if (hint.weight_rows != 0) bands = hint.weight_rows / kBandRows;
+  const int widest = hint.tokens != 0 ? std::min(hint.tokens, kMaxTokens / bands) : area / bands;
+  Candidate candidate;
+  for (std::size_t g = 0; g < problems.size(); ++g) {
+    candidate.tilings[g] = cut(problems[g], bands, std::max(kOctet, widest / kOctet * kOctet));
+    candidate.workloads[g] = workload(problems[g], candidate.tilings[g]);
+  }
+  return candidate;
+}
+
+/// Takes the candidate into the plan if it is quicker. The model leaves out memory traffic, which smaller tiles add
+/// to, so it must win clearly.
+void consider(const Candidate& candidate, std::size_t groups, int multiprocessors, Plan& plan) {
+  const std::span workloads(candidate.workloads.data(), groups);
+  const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
+  if (least_cost(workloads, multiprocessors) >= to_beat) return;
+  Schedule schedule{};
+  const std::int64_t cycles = balance(workloads, multiprocessors, schedule, to_beat);
+  if (cycles >= to_beat) return;
+  plan.schedule = schedule;
+  plan.tilings = candidate.tilings;
+  plan.cycles = cycles;
 }
 
 SharedLayout lay_out(int bands, int tokens) {
@@ -79,24 +102,19 @@ Plan make_plan(std::span<const Problem> problems, int multiprocessors, const Til
   plan.cycles = std::numeric_limits<std::int64_t>::max();
   // Large tiles are the least work, and small ones share out more evenly: try each size, and keep the quickest.
   for (const int area : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
-    for (int most_bands = 1; most_bands <= kMaxBands; ++most_bands) {
-      std::array<Tiling, kMaxGroups> tilings{};
-      std::array<Workload, kMaxGroups> storage{};
-      const std::span workloads(storage.data(), problems.size());
-      for (std::size_t g = 0; g < problems.size(); ++g) {
-        tilings[g] = cheapest_cut(problems[g], area, most_bands, hint);
-        workloads[g] = workload(problems[g], tilings[g]);
+    const Candidate one_band = cut_all(problems, area, 1, hint);
+    Candidate least_work = cut_all(problems, area, kMaxBands, hint);
+    std::int64_t total = 0;
+    for (std::size_t g = 0; g < problems.size(); ++g) {
+      if (one_band.work(g) <= least_work.work(g)) {
+        least_work.tilings[g] = one_band.tilings[g];
+        least_work.workloads[g] = one_band.workloads[g];
       }
-      // The model leaves out memory traffic, which smaller tiles add to, so a later choice must win clearly.
-      const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
-      if (least_cost(workloads, multiprocessors) >= to_beat) continue;
-      Schedule schedule{};
-      const std::int64_t cycles = balance(workloads, multiprocessors, schedule);
-      if (cycles >= to_beat) continue;
-      plan.schedule = schedule;
-      plan.tilings = tilings;
-      plan.cycles = cycles;
+      total += least_work.work(g);
     }
+    if (total / multiprocessors >= plan.cycles) break;  // smaller tiles are more work still
+    consider(one_band, problems.size(), multiprocessors, plan);
+    consider(least_work, problems.size(), multiprocessors, plan);
   }
   lay_out_teams(plan);
   return plan;

@@ -20,8 +20,8 @@ inline constexpr int kMaxBands = 2;
 inline constexpr int kMaxTokens = 256;  ///< For one band. The accumulators hold half as many for two.
 
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
-inline constexpr int kBarrierBytes = 256;
-inline constexpr int kMaxSlots = 8;
+inline constexpr int kBarrierBytes = 128;
+inline constexpr int kMaxSlots = 4;  ///< Deeper queues of weights only delay the loads that are needed first.
 
 struct Problem {
   std::int32_t m;

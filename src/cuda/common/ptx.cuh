@@ -73,11 +73,9 @@ __device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parit
 
 // Asynchronous copies from global to shared memory.
 
-/// Reads `present` bytes and writes Bytes, the rest as zeros.
 template <int Bytes>
-__device__ __forceinline__ void copy_async(Shared to, const void* from, int present = Bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(present)
-               : "memory");
+__device__ __forceinline__ void copy_async(Shared to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
 }
 
 /// Keeps the barrier's phase open until this thread's copy_async calls so far have landed. It is not an arrival.

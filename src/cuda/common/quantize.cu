@@ -97,6 +97,18 @@ __global__ __launch_bounds__(kThreads) void dequantize_blocks(const __grid_const
 
 }  // namespace
 
+cudaError_t load_quantizers() {
+  cudaFuncAttributes unused{};
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    with_dtype(dtype, [&]<class Dense>(Dense) {
+      cudaFuncGetAttributes(&unused, find_amax<Dense>);
+      cudaFuncGetAttributes(&unused, quantize_blocks<Dense>);
+      cudaFuncGetAttributes(&unused, dequantize_blocks<Dense>);
+    });
+  }
+  return cudaGetLastError();
+}
+
 void quantize(const Quantizer& quantizer, const Context& context) {
   const DeviceScope scope(context.device);
   auto* const stream = static_cast<cudaStream_t>(context.stream);

@@ -30,6 +30,26 @@ DeviceState& state_of(int device) {
   return states[device];
 }
 
+/// Fetched through the runtime, so that the library loads on machines that have no driver.
+struct Driver {
+  template <class Function>
+  static Function find(const char* symbol) {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion(symbol, &function, 12000, cudaEnableDefault), "looking for the driver");
+    return reinterpret_cast<Function>(function);
+  }
+
+  PFN_cuCtxGetCurrent_v4000 get_context = find<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  PFN_cuCtxSetCurrent_v4000 set_context = find<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+  PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map =
+      find<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "asking about the GPU");
@@ -74,25 +94,23 @@ plan::Hardware hardware(int device) {
 
 void init(int device) { const DeviceScope scope(device); }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
+DeviceScope::DeviceScope(int device) {
   DeviceState& state = state_of(device);
-  check(cudaGetDevice(&previous_), "asking for the current GPU");
-  // Even if it is current: on a new thread this binds the context, which the driver's own calls need.
+  driver().get_context(&previous_);
   check(cudaSetDevice(device), "selecting the GPU");
   try {
     std::call_once(state.configured, [] {
+      check(load_quantizers(), "loading the quantizers");
       check(configure_expansion(), "loading the expansion kernel");
       check(sm90::configure_kernel(), "loading the sm90 kernel");
     });
   } catch (...) {
-    cudaSetDevice(previous_);
+    driver().set_context(previous_);
     throw;
   }
 }
 
-DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
-}
+DeviceScope::~DeviceScope() { driver().set_context(previous_); }
 
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream) {
   cudaLaunchAttribute overlap{};
@@ -112,21 +130,14 @@ bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride) {
 
 void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
                        const ByteMatrix& box) {
-  // Fetched through the runtime, so that the library loads on machines that have no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "looking for cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
   const std::array extent{static_cast<cuuint64_t>(size.row_bytes), static_cast<cuuint64_t>(size.rows)};
   const auto row_stride = static_cast<cuuint64_t>(size.rows == 1 ? size.row_bytes : stride);
   const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows)};
   const std::array<cuuint32_t, 2> steps{1, 1};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(), &row_stride,
-             box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = driver().encode_tensor_map(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(), &row_stride, box_extent.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error(concat("CUDA refused a tensor map with error ", status));
 }
 

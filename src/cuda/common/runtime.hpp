@@ -11,7 +11,8 @@ namespace blockscale::cuda {
 /// Throws std::runtime_error unless the call succeeded.
 void check(cudaError_t status, const char* doing);
 
-/// Makes a device current, set up if need be, until the end of a scope.
+/// Makes a device current, set up if need be, until the end of a scope. It then restores the thread's context rather
+/// than its device: a thread that had none would otherwise be left with a new one on device 0.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -20,9 +21,11 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
 };
+
+/// Loads the quantizers on the current device. Loading may synchronize, so it is not left to their first launch.
+cudaError_t load_quantizers();
 
 struct LaunchSize {
   int blocks;

@@ -108,8 +108,8 @@ __device__ __forceinline__ void gather_scales(const Tile& tile, int part, Ring& 
             act(i, ring.slot() + place + first * kStageBlocks + scale_place(0, i * kStep, 0));
         }
       };
-      if (weights.scale_transport == Transport::async) {
-        each_row([&](int i, ptx::Shared to) { ptx::copy_async<4>(to, from + i * step, present); });
+      if (weights.scale_transport == Transport::async && present == Interleaved::kBlocks) {
+        each_row([&](int i, ptx::Shared to) { ptx::copy_async<Interleaved::kBlocks>(to, from + i * step); });
       } else {
         std::array<std::uint32_t, kBandSteps> words{};
         each_row([&](int i, ptx::Shared) { words[i] = read_bytes(from + i * step, present); });

@@ -1,0 +1,26 @@
+// A product that has been checked and planned, for callers that size the workspace and run it in one go.
+#pragma once
+
+#include "blockscale/gemm.hpp"
+#include "plan/expansion.hpp"
+
+namespace blockscale {
+
+class GroupedGemm {
+ public:
+  GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options);
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return passes_.workspace_bytes; }
+  [[nodiscard]] std::string explain() const;
+
+  /// The context's device is the constructor's.
+  void run(const Context& context) const;
+
+ private:
+  int device_;
+  Backend backend_;
+  TileHint tile_;
+  plan::Passes passes_;  ///< On the CPU, only its groups.
+};
+
+}  // namespace blockscale
