@@ -22,6 +22,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--side-stream", action="store_true", help="run GPU tests on a stream other than the default")
+
+
+def pytest_configure(config):
+    if config.getoption("--side-stream"):
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def available(backend):
     for device in bs.devices():
         if backend in device.backends and (device.name == "cpu" or torch.cuda.is_available()):

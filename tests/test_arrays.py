@@ -42,6 +42,17 @@ def test_a_qtensor_holds_its_arrays_and_sees_changes_to_them(place):
     assert (q.shape, q.format, q.scale_layout) == ((2, 32), "nvfp4", "plain")
     scale.data = scale.data * 2
     assert square(q).unique().tolist() == [128]
+    data.data, scales.data = data[:1], scales[:1]
+    assert bs.dequantize(q).shape == (1, 32)
+
+
+@pytest.mark.parametrize("global_scale", ["tensor", "row", 2.0])
+@pytest.mark.parametrize("shape", [(0, 16), (3, 0), (2, 0, 16), (0, 3, 16), (2, 3, 0)])
+def test_empty_numpy_arrays(shape, global_scale):
+    q = bs.quantize(np.zeros(shape, np.float32), "nvfp4", global_scale)
+    assert bs.dequantize(q).shape == shape
+    assert np.all(q.global_scale == (2 if global_scale == 2 else 1))
+    np.testing.assert_array_equal(square(q), np.zeros((*shape[:-1], shape[-2])))
 
 
 def test_mapped_read_only_and_reversed_arrays(values, tmp_path):
@@ -51,6 +62,8 @@ def test_mapped_read_only_and_reversed_arrays(values, tmp_path):
     assert_same_bits(square(bs.QTensor(data[::-1], scales[::-1], "nvfp4", q.global_scale)), square(q)[::-1, ::-1])
     with pytest.raises(ValueError, match=r"out\[0\] is read-only"):
         square(q, out=[np.broadcast_to(np.float32(0), (300, 300))])
+    with pytest.raises(TypeError, match="x has dtype float8_e4m3fn"):
+        bs.quantize(values.astype(ml_dtypes.float8_e4m3fn), "nvfp4")
     with pytest.raises(TypeError, match="x has dtype >f4"):
         bs.quantize(values.astype(">f4"), "nvfp4")
 

@@ -86,6 +86,7 @@ def test_bad_input_is_refused_before_anything_is_written(place):
     a, b, c = tensors[1]
     for data, error, message in [
         ((tensors, scales, sizes), ValueError, "data has 3 items; expected 4"),
+        ((tensors, plain, scales, [sizes[0], (200, 128)]), ValueError, "sizes for group 1; expected"),
         ((tensors, plain, scales[:1], sizes), ValueError, "2 groups of tensors, 1 of scales"),
         ((tensors, plain, scales, [sizes[0], (200, 128, 512, 1)]), ValueError, r"problem_sizes\[1\] has K = 512"),
         (

@@ -96,12 +96,16 @@ def test_a_scale_for_each_row_treats_rows_as_tensors(place, rule):
 @pytest.mark.parametrize("global_scale", ["tensor", "row"])
 @pytest.mark.parametrize("junk", [np.nan, 1e30])
 def test_rows_past_the_counts_have_no_effect(place, global_scale, junk):
-    counts = [0, 3, 130, -1, 999]
+    counts = [0, 3, 130, -1, 2**40]
     x = spread_values(np.random.default_rng(0), 5, 130, 80)
     beyond = np.arange(130) >= np.array(counts)[:, None]
     x[beyond] = 0
     expected = bs.quantize(x, "nvfp4", global_scale, scale_layout="interleaved")
     x[beyond] = junk
+    on_device = place.put(np.array([0, 3, 130, -1, 999], np.int32))
+    assert_same_qtensor(
+        bs.quantize(place.put(x), "nvfp4", global_scale, scale_layout="interleaved", counts=on_device), expected
+    )
     assert_same_qtensor(
         bs.quantize(place.put(x), "nvfp4", global_scale, scale_layout="interleaved", counts=counts), expected
     )

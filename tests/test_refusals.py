@@ -54,6 +54,9 @@ BAD_CALLS = [
         TypeError,
         "out_dtype is torch.int8; expected float32, float16 or bfloat16",
     ),
+    (lambda c, t: c.update(alpha=1e50), ValueError, "alpha[0] is 1e+50; expected a number that FP32 can hold"),
+    (lambda c, t: c.update(tile=(2**32 + 128, 0)), TypeError, "tile is (4294967424, 0); expected a tuple of two"),
+    (lambda c, t: second(c, "out", t.poisoned(4, 6).to_sparse()), TypeError, "out[1] is sparse"),
     (lambda c, t: c.update(alpha="2"), TypeError, "alpha is of type str; expected a number or a float32 array"),
     (lambda c, t: c.update(alpha=[1, 2, 3]), ValueError, "alpha has 3 items; expected 2"),
     (
@@ -66,7 +69,7 @@ BAD_CALLS = [
     (lambda c, t: c.update(backend=90), TypeError, "backend is of type int; expected one of"),
     (lambda c, t: c.update(backend="sm90" if t.device == "cpu" else "cpu"), ValueError, "which cannot use data on"),
     (lambda c, t: c.update(tile=(64, 8)), ValueError, "tile is (64, 8); expected 0, 128 or 256 weight rows"),
-    (lambda c, t: c.update(tile=128), TypeError, "tile is 128; expected a tuple of two integers"),
+    (lambda c, t: c.update(tile=128), TypeError, "tile is 128; expected a tuple of two 32-bit integers"),
     (lambda c, t: second(c, "out", torch.empty(4, 6, device="meta")), ValueError, "out[1] is on meta; expected"),
 ]
 
@@ -119,6 +122,8 @@ BAD_QUANTIZATIONS = [
     (lambda x: {"x": x[..., :24]}, ValueError, "x has K = 24; expected a multiple of 16 for nvfp4"),
     (lambda x: {"x": x[None]}, ValueError, "x has shape (1, 2, 4, 32); expected (rows, columns) or"),
     (lambda x: {"x": x[..., ::2]}, ValueError, "x has a stride of 2 along its rows"),
+    (lambda x: {"x": torch.complex(x, x).conj().imag}, TypeError, "x is sparse, nested or lazily negated"),
+    (lambda x: {"x": freed(x)}, ValueError, "x has had its storage freed"),
     (lambda x: {"rule": "ceil"}, ValueError, "rule is 'ceil'; expected one of 'auto', 'b12x', 'torchao', 'modelopt'"),
     (lambda x: {"global_scale": "given"}, ValueError, "global_scale is 'given'; expected 'tensor', 'row' or a value"),
     (lambda x: {"global_scale": 0}, ValueError, "global_scale is 0; expected a positive number"),
@@ -138,6 +143,13 @@ BAD_QUANTIZATIONS = [
 
 def second(call, name, value):
     call[name][1] = value
+
+
+def freed(tensor):
+    """As sharded training leaves a parameter between uses."""
+    view = tensor[1:]
+    tensor.untyped_storage().resize_(0)
+    return view
 
 
 def message_of(value):
@@ -168,8 +180,11 @@ def test_mixed_devices(gpu):
         bs.QTensor(on_cpu.data.to(gpu.device), on_cpu.scales, "nvfp4")
 
 
-def test_an_operand_whose_memory_moved_is_checked_again(place):
-    assert_call_refused(place, lambda c, t: c["b"][1].scales.resize_(999, 2), ValueError, "scales has shape (999, 2)")
+@pytest.mark.parametrize("rows", [3, 999])
+def test_an_operand_that_was_resized_is_checked_again(place, rows):
+    assert_call_refused(
+        place, lambda c, t: c["b"][1].scales.resize_(rows, 2), ValueError, f"scales has shape ({rows}, 2)"
+    )
 
 
 @pytest.mark.parametrize(("change", "error", "message"), BAD_QTENSORS, ids=message_of)

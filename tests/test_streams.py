@@ -84,14 +84,15 @@ def test_a_call_may_overwrite_what_the_call_before_it_wrote(gpu):
         assert_all_same(bs.grouped_gemm(*quick, out[:1], alpha=SAFE_ALPHA), expected)
 
 
-def test_threads_and_streams_at_once_beside_other_work(gpu):
+@pytest.mark.parametrize("make_stream", [torch.cuda.Stream, torch.cuda.default_stream])
+def test_threads_at_once_beside_other_work(gpu, make_stream):
     problems = [gpu.groups(shapes, seed) for seed, shapes in enumerate([SHAPES, SEVERAL_LAUNCHES, SHAPES[::-1]])]
     expected = [gpu.check(*problem, "float16") for problem in problems]
     other = torch.randn(4096, 4096, device=gpu.device)
     torch.cuda.synchronize()
 
     def serve(problem):
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
+        with torch.cuda.stream(stream := make_stream()):
             results = [gpu.multiply(*problem, "float16", alpha=SAFE_ALPHA) for _ in range(30)]
         stream.synchronize()
         return results
@@ -108,10 +109,14 @@ def test_threads_and_streams_at_once_beside_other_work(gpu):
 def test_memory_beyond_the_output_is_the_16_bit_activations(gpu):
     a, b = gpu.groups([(512, 8192, 4096)])
     out = gpu.multiply(a, b)
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    bs.grouped_gemm(a, b, out)
-    assert torch.cuda.max_memory_allocated() - before <= 2 * 512 * 4096 + 2**21
+    with torch.cuda.stream(torch.cuda.Stream()):
+        bs.grouped_gemm(a, b, out)
+    torch.cuda.synchronize()
+    assert 0 < torch.cuda.max_memory_allocated() - before <= 2 * 512 * 4096 + 2**21
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_calls_run_on_their_tensors_device(gpu):

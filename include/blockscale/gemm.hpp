@@ -26,7 +26,7 @@ struct TileHint {
 
 struct GemmOptions {
   Backend backend = Backend::automatic;
-  TileHint tile = {};  ///< For tuning. It never changes a result.
+  TileHint tile = {};  ///< For tuning: a back end may ignore it.
 };
 
 /// Computes every group. No output may overlap an operand or another output.

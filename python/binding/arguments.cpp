@@ -4,6 +4,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <cmath>
+#include <limits>
 
 #include "format/formats.hpp"
 #include "format/scale_layout.hpp"
@@ -96,6 +97,23 @@ std::int64_t interleaved_batch_stride(const Array& scales, Format format, const 
   return scales.strides[5];
 }
 
+/// Allocating takes as long as a launch, so each thread keeps a small buffer for the default stream. That stream is
+/// never destroyed and never captured, and it runs one thread's calls in order.
+ffi::Tensor gpu_memory(std::int64_t bytes, const Context& context) {
+  constexpr std::int64_t kMostKept = 32'000'000;
+  const auto allocate = [&] {
+    return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&bytes, 1), kUint8,
+                                     {kDLCUDA, context.device});
+  };
+  if (context.stream != nullptr || bytes > kMostKept) return allocate();
+  thread_local ffi::Tensor kept;
+  if (!kept.defined() || kept.device().device_id != context.device || kept.numel() < bytes) {
+    kept = ffi::Tensor();  // first, so that the old and the new are never held together
+    kept = allocate();
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::int64_t Array::size() const {
@@ -143,7 +161,12 @@ void Call::expect_device(const Argument& argument, int device) {
 
 Factor Call::factor(const Argument& argument, ffi::AnyView value, const Shape& of) {
   if (value == nullptr) return {};
-  if (const auto number = value.try_cast<double>()) return {static_cast<float>(*number)};
+  if (const auto number = value.try_cast<double>()) {
+    if (std::isfinite(*number) && std::abs(*number) > std::numeric_limits<float>::max()) {
+      refuse(argument, " is ", *number, "; expected a number that FP32 can hold");
+    }
+    return {static_cast<float>(*number)};
+  }
   if (!value.try_cast<DLTensor*>())
     refuse_type(argument, " is of type ", value.GetTypeKey(), "; expected a number or an array");
   const Array values = array(argument, value);
@@ -152,6 +175,8 @@ Factor Call::factor(const Argument& argument, ffi::AnyView value, const Shape& o
   const bool rows_fit = last < 0 || values.shape[last] == 1 || values.shape[last] == of.rows;
   const bool batches_fit = last < 1 || values.shape[0] == 1 || values.shape[0] == of.batches;
   if (last > 1 || !rows_fit || !batches_fit) {
+    if (of.rows == 1 && of.batches == 1)
+      refuse(argument, " has shape ", values.shape_text(), "; expected (): one value");
     refuse(argument, " has shape ", values.shape_text(), "; expected (), (", of.rows, ",), (", of.batches, ", 1) or (",
            of.batches, ", ", of.rows, ")");
   }
@@ -182,9 +207,7 @@ Context Call::context(std::size_t workspace_bytes) {
     cpu_workspace_.resize(workspace_bytes);
     result.workspace = cpu_workspace_;
   } else if (workspace_bytes != 0) {
-    const auto size = static_cast<std::int64_t>(workspace_bytes);
-    gpu_workspace_ =
-        ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), kUint8, {kDLCUDA, result.device});
+    gpu_workspace_ = gpu_memory(static_cast<std::int64_t>(workspace_bytes), result);
     result.workspace = {static_cast<std::byte*>(gpu_workspace_.data_ptr()), workspace_bytes};
   }
   return result;

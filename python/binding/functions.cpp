@@ -77,11 +77,11 @@ ffi::Any view_qtensor(Reader& in) {
   return ffi::Array<ffi::Any>{ffi::ObjectRef(held), view.shape.cols};
 }
 
-/// (HeldView, ...) -> whether PyTorch has moved the memory of any
-ffi::Any any_moved(Reader& in) {
-  bool moved = false;
-  while (!in.done() && !moved) moved = in.next().cast<const HeldView*>()->has_moved();
-  return moved;
+/// (HeldView, ...) -> whether a tensor of any has been moved or reshaped
+ffi::Any any_stale(Reader& in) {
+  bool stale = false;
+  while (!in.done() && !stale) stale = in.next().cast<const HeldView*>()->is_stale();
+  return stale;
 }
 
 /// (x, tag) -> the bytes of a row's codes, of a row's plain scales, and of a batch's scales
@@ -126,8 +126,8 @@ void run(const GroupedGemm& product, Call& call) { product.run(call.context(prod
 /// every out and, if there are any, every alpha)
 ffi::Any grouped_gemm(Reader& in) {
   const bool explain = in.next().cast<bool>();
-  const GemmOptions options{parse_or_default<Backend>({"backend"}, in.next()),
-                            {in.next().cast<int>(), in.next().cast<int>()}};
+  GemmOptions options{parse_or_default<Backend>({"backend"}, in.next()),
+                      {in.next().cast<int>(), in.next().cast<int>()}};
   const ffi::AnyView out_dtype = in.next();
   std::vector<Group> groups(in.next().cast<int>());
   for (std::int64_t i = 0; Group& group : groups) group.a = in.held_view({"a", i++});
@@ -142,7 +142,8 @@ ffi::Any grouped_gemm(Reader& in) {
   }
   for (std::int64_t i = 0; Group& group : groups)
     group.alpha = in.call.factor({"alpha", i++}, in.next(), {1, 1, group.a.shape.batches});
-  const GroupedGemm product(groups, in.call.device(), groups.empty() ? GemmOptions{} : options);
+  if (groups.empty()) options.backend = Backend::automatic;  // with no data there is no device for it to suit
+  const GroupedGemm product(groups, in.call.device(), options);
   if (explain) return ffi::String(product.explain());
   run(product, in.call);
   return {};
@@ -170,8 +171,8 @@ ffi::Any gpumode(Reader& in) {
   return {};
 }
 
-/// (array of uint16) -> the same memory as BF16, which NumPy cannot export
-ffi::Any as_bfloat16(Reader& in) {
+/// (array, name of a type of the same size) -> the same memory as that type
+ffi::Any retype(Reader& in) {
   struct Borrowed {
     ffi::Tensor owner;
     void AllocData(DLTensor* tensor) const {
@@ -180,7 +181,7 @@ ffi::Any as_bfloat16(Reader& in) {
     void FreeData(DLTensor* /*tensor*/) const {}
   };
   const auto bits = in.next().cast<ffi::Tensor>();
-  return ffi::Tensor::FromNDAllocStrided(Borrowed{bits}, bits.shape(), bits.strides(), {kDLBfloat, 16, 1},
+  return ffi::Tensor::FromNDAllocStrided(Borrowed{bits}, bits.shape(), bits.strides(), in.next().cast<DLDataType>(),
                                          bits.device());
 }
 
@@ -230,13 +231,13 @@ int invoke(ffi::Any (*function)(Reader&), const TVMFFIAny* values, int count, TV
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
 BLOCKSCALE_BIND(tag)
 BLOCKSCALE_BIND(view_qtensor)
-BLOCKSCALE_BIND(any_moved)
+BLOCKSCALE_BIND(any_stale)
 BLOCKSCALE_BIND(quantized_sizes)
 BLOCKSCALE_BIND(quantize)
 BLOCKSCALE_BIND(dequantize)
 BLOCKSCALE_BIND(grouped_gemm)
 BLOCKSCALE_BIND(gpumode)
-BLOCKSCALE_BIND(as_bfloat16)
+BLOCKSCALE_BIND(retype)
 BLOCKSCALE_BIND(devices)
 BLOCKSCALE_BIND(built_backends)
 BLOCKSCALE_BIND(init)

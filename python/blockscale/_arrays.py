@@ -40,24 +40,30 @@ def float_type_name(argument: str, dtype: Any) -> str:
     return name
 
 
+def _check_tensor(argument: str, tensor: Array) -> None:
+    torch = sys.modules["torch"]
+    if not hasattr(tensor, "__dlpack_c_exchange_api__"):  # which tells the library the current stream
+        raise TypeError(f"{argument} is a tensor of PyTorch {torch.__version__}; expected version 2.10 or later")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"{argument} is on {tensor.device}; expected the CPU or a CUDA device")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise TypeError(f"{argument} is sparse, nested or lazily negated; expected an ordinary strided tensor")
+    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() != 0:
+        raise ValueError(f"{argument} has had its storage freed; expected a tensor that holds its values")
+
+
 def export(argument: str, array: Array, *, written: bool = False) -> Any:
     """`array` as the library takes it, without a copy."""
     if not is_array(array):
         raise TypeError(f"{argument} is of type {type(array).__name__}; expected a NumPy array or a PyTorch tensor")
     if not isinstance(array, np.ndarray):
-        if not hasattr(array, "__dlpack_c_exchange_api__"):  # which tells the library the current stream
-            version = sys.modules["torch"].__version__
-            raise TypeError(f"{argument} is a tensor of PyTorch {version}; expected version 2.10 or later")
-        if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"{argument} is on {array.device}; expected the CPU or a CUDA device")
+        _check_tensor(argument, array)
         return array
     if written and not array.flags.writeable:
         raise ValueError(f"{argument} is read-only; expected a writable array")
     # NumPy does not export the types of ml_dtypes, so they travel as their bits.
-    if array.dtype == ml_dtypes.bfloat16:
-        return library.as_bfloat16(export(argument, array.view(np.uint16)))
-    if array.dtype == ml_dtypes.float8_e4m3fn:
-        array = array.view(np.uint8)
+    if array.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
+        return library.retype(export(argument, array.view(f"u{array.itemsize}")), array.dtype.name)
     try:
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
     except BufferError as error:

@@ -33,7 +33,7 @@ def grouped_gemm(
         out_dtype: float32, float16 or bfloat16. By default that of `out`, else bfloat16 (float32 for NumPy).
         alpha: A number or a float32 array of one element, read when the product runs; or one for each group.
         backend: `"sm90"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
-        tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open. It never changes a result.
+        tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open.
     """
     return _call(False, a, b, out, out_dtype, alpha, backend, tile)[0]
 
@@ -58,8 +58,10 @@ def _call(
         _check_operands("b", b)
         raise
     dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
-    if tile is not None and not (isinstance(tile, tuple) and [type(size) for size in tile] == [int, int]):
-        raise TypeError(f"tile is {tile!r}; expected a tuple of two integers")
+    if tile is not None and not (
+        isinstance(tile, tuple) and [type(n) is int and abs(n) < 2**31 for n in tile] == [True] * 2
+    ):
+        raise TypeError(f"tile is {tile!r}; expected a tuple of two 32-bit integers")
     alphas = () if alpha is None else _alphas(alpha, count)
 
     if out is None:

@@ -9,8 +9,8 @@ from blockscale._arrays import Array, export, export_factor, is_array
 from blockscale._library import library
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
-_view_qtensor, _any_moved = library.view_qtensor, library.any_moved
-_view_qtensor.release_gil = _any_moved.release_gil = False  # they look at Python objects
+_view_qtensor, _any_stale = library.view_qtensor, library.any_stale
+_view_qtensor.release_gil = _any_stale.release_gil = False  # they look at Python objects
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -61,9 +61,9 @@ class QTensor:
 
 
 def views_of(operands: Sequence[QTensor]) -> list[Any]:
-    """The library's views, made again if PyTorch has moved memory, as `parameter.data = ...` and `resize_` do."""
+    """The library's views, made again if a tensor was moved or reshaped, as `parameter.data = ...` and `resize_` do."""
     views = [q._view for q in operands]
-    if not _any_moved(*views):
+    if not _any_stale(*views):
         return views
     for q in operands:
         q.__post_init__()

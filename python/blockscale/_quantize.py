@@ -64,7 +64,9 @@ def _count_array(counts: Any, x: Array) -> Array:
     if not isinstance(counts, Sequence) or not all(hasattr(count, "__index__") for count in counts):
         raise TypeError(f"counts is {counts!r}; expected an int32 array or a list of integers")
     module = namespace(x)
-    return module.asarray(counts, dtype=module.int32, device=x.device)
+    return module.asarray(
+        [min(max(int(count), 0), x.shape[-2]) for count in counts], dtype=module.int32, device=x.device
+    )
 
 
 def dequantize(q: QTensor, dtype: Any = None) -> Array:

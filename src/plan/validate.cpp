@@ -83,11 +83,12 @@ void validate_global_scale_output(const QuantizedOutput& out, const QuantizeOpti
   const Strided<float>& stored = out.global_scale;
   const bool dynamic = options.global_scale == GlobalScaleMode::tensor || options.global_scale == GlobalScaleMode::row;
   const bool array = !dynamic && options.given.array.data != nullptr;
-  const bool by_row = options.global_scale == GlobalScaleMode::row || (array && options.given.array.row_stride != 0);
-  const bool by_batch = dynamic || (array && options.given.array.batch_stride != 0);
+  bool by_row = options.global_scale == GlobalScaleMode::row || (array && options.given.array.row_stride != 0);
+  bool by_batch = dynamic || (array && options.given.array.batch_stride != 0);
   const Shape scales{stored.row_stride != 0 ? out.shape.rows : 1, 1, stored.batch_stride != 0 ? out.shape.batches : 1};
   validate_pointer(argument, stored.data, sizeof(float), !is_empty(scales));
   validate_distinct_rows(argument, scales, stored.row_stride, stored.batch_stride);
+  if (out.shape.rows == 0 || out.shape.batches == 0) by_row = by_batch = false;  // no row needs any
   if (by_row && scales.rows < out.shape.rows) refuse(argument, " has a row stride of 0; expected a scale for each row");
   if (by_batch && scales.batches < out.shape.batches) {
     refuse(argument, " has a batch stride of 0; expected a scale for each batch");

@@ -23,7 +23,10 @@ def custom_kernel(data: Sequence[Sequence[Any]]) -> list[Array]:
             "expected as many of each"
         )
     arguments: list[Any] = []
-    for i, ((a, b, c), (sfa, sfb), (m, n, k, batches)) in enumerate(zip(tensors, scales, sizes, strict=True)):
+    for i, entries in enumerate(zip(tensors, scales, sizes, strict=True)):
+        if (lengths := [len(entry) for entry in entries]) != [3, 2, 4]:
+            raise ValueError(f"data has {lengths} tensors, scales and sizes for group {i}; expected [3, 2, 4]")
+        (a, b, c), (sfa, sfb), (m, n, k, batches) = entries
         arguments += export(f"a[{i}]", a), export(f"b[{i}]", b), export(f"c[{i}]", c, written=True)
         arguments += export(f"sfa[{i}]", sfa), export(f"sfb[{i}]", sfb), int(m), int(n), int(k), int(batches)
     library.gpumode(*arguments)
