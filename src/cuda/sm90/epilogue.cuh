@@ -13,6 +13,31 @@ __device__ __forceinline__ float value_of(const RowFactor& factor, int row) {
   return factor.data == nullptr ? factor.value : factor.data[row * factor.stride];
 }
 
+/// What multiplies a thread's two columns of one band. It is loaded before the sums are made, which hides the wait.
+struct BandFactors {
+  float alpha;
+  float first_token_scale;
+  std::array<float, 2> weight_scales;
+
+  __device__ BandFactors(const Tile& tile, int band, unsigned thread)
+      : alpha(value_of(tile.group.output.alpha, 0)), first_token_scale(value_of(tile.group.output.token_scale, 0)) {
+#pragma unroll
+    for (unsigned i = 0; i < 2; ++i) {
+      const int row = min(band * kBandRows + static_cast<int>(OwnedRows(thread).row(i)), tile.weights.count - 1);
+      weight_scales[i] = value_of(tile.group.output.weight_scale, tile.weights.first + row);
+    }
+  }
+
+  /// It also undoes the decoder's factor on both operands, which is exact.
+  [[nodiscard]] __device__ float2 for_token(float token_scale) const {
+    const auto factor = [&](int i) {
+      return element_factor(column_factor(alpha, weight_scales[i]), token_scale) *
+             (kDecodedShortfall * kDecodedShortfall);
+    };
+    return {factor(0), factor(1)};
+  }
+};
+
 /// One thread's part in storing one band: two adjacent columns of the output, for two tokens of each octet.
 class BandStore {
  public:
@@ -26,9 +51,9 @@ class BandStore {
 
   /// For Output::direct, straight from registers. Tokens is the tile's width, so only the last octet can be short.
   template <int Tokens>
-  __device__ __forceinline__ void direct(const BandSums<Tokens>& sums) const {
+  __device__ __forceinline__ void direct(const BandSums<Tokens>& sums, const BandFactors& band) const {
     if (columns_left_ <= 0) return;
-    const float2 factors = with_token(column_factors(), 0);
+    const float2 factors = band.for_token(band.first_token_scale);
     auto* to = start<std::uint16_t>();
 #pragma unroll
     for (int octet = 0; octet < Tokens / kOctet; ++octet, to += kOctet * out_.stride) {
@@ -43,16 +68,16 @@ class BandStore {
   }
 
   /// For any output, from sums in local memory. It is one loop, so that it need not be compiled for each width.
-  __device__ __forceinline__ void general(const float4* octets) const {
+  __device__ __forceinline__ void general(const float4* octets, const BandFactors& band) const {
     if (columns_left_ <= 0) return;
-    const float2 columns = column_factors();
 #pragma unroll 4
     for (int first = 0; first < tokens_left_; first += kOctet) {
       const auto sums = bits_as<std::array<float, 4>>(float4(octets[first / kOctet]));
 #pragma unroll
       for (int token = 0; token < 2; ++token) {
         if (first + token >= tokens_left_) break;
-        const float2 values = scaled(sums.data(), token, with_token(columns, first_token_ + first + token));
+        const float2 values =
+            scaled(sums.data(), token, band.for_token(value_of(out_.token_scale, first_token_ + first + token)));
         const std::int64_t offset = (first + token) * out_.stride;
         if (out_.dtype == DType::float32) {
           store_pair(start<float>() + offset, owned_.swapped != 0 ? float2{values.y, values.x} : values);
@@ -64,21 +89,6 @@ class BandStore {
   }
 
  private:
-  [[nodiscard]] __device__ float2 column_factors() const {
-    const auto factor = [&](unsigned i) {
-      const int column = first_column_ + static_cast<int>(columns_left_ > 1 ? owned_.row(i) : owned_.even);
-      return column_factor(value_of(out_.alpha, 0), value_of(out_.weight_scale, column));
-    };
-    return {factor(0), factor(1)};
-  }
-
-  /// It also undoes the decoder's factor on both operands, which is exact.
-  [[nodiscard]] __device__ float2 with_token(float2 columns, int token) const {
-    constexpr float kRestore = kDecodedShortfall * kDecodedShortfall;
-    const float scale = value_of(out_.token_scale, token);
-    return {element_factor(columns.x, scale) * kRestore, element_factor(columns.y, scale) * kRestore};
-  }
-
   __device__ static float2 scaled(const float* octet, int token, float2 factors) {
     return {octet[token] * factors.x, octet[2 + token] * factors.y};
   }

@@ -125,7 +125,8 @@ inline constexpr int kParkedBand = kMaxTokens / kOctet / kMaxBands;
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// No sum leaves here in a register: ptxas could not place those to suit every width, and would serialize wgmma.
 template <int Bands, int FewestOctets = 1, int MostOctets = kMaxTokens / kOctet / Bands>
-__device__ __forceinline__ void sum_tile(const Tile& tile, Ring& weights, Ring& tokens, ParkedSums& parked) {
+__device__ __forceinline__ void sum_tile(const Tile& tile, Ring& weights, Ring& tokens,
+                                         const std::array<BandFactors, Bands>& factors, ParkedSums& parked) {
   constexpr int kMiddle = (FewestOctets + MostOctets) / 2;
   if constexpr (FewestOctets == MostOctets) {
     MainLoop<Bands, MostOctets * kOctet> loop(tile.group, multiplier_thread());
@@ -133,7 +134,7 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Ring& weights, Ring& 
     if (tile.group.output.direct) {
 #pragma unroll
       for (int band = 0; band < Bands; ++band) {
-        BandStore(tile, band, multiplier_thread()).direct<MostOctets * kOctet>(loop.sums[band]);
+        BandStore(tile, band, multiplier_thread()).direct<MostOctets * kOctet>(loop.sums[band], factors[band]);
       }
     } else {
 #pragma unroll
@@ -143,20 +144,25 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Ring& weights, Ring& 
       }
     }
   } else if (tile.tokens.count <= kMiddle * kOctet) {
-    sum_tile<Bands, FewestOctets, kMiddle>(tile, weights, tokens, parked);
+    sum_tile<Bands, FewestOctets, kMiddle>(tile, weights, tokens, factors, parked);
   } else {
-    sum_tile<Bands, kMiddle + 1, MostOctets>(tile, weights, tokens, parked);
+    sum_tile<Bands, kMiddle + 1, MostOctets>(tile, weights, tokens, factors, parked);
   }
 }
 
 __device__ __forceinline__ void multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
   ParkedSums parked;
   const int bands = tile.group.tiling.bands;
-  bands == 1 ? sum_tile<1>(tile, weights, tokens, parked) : sum_tile<2>(tile, weights, tokens, parked);
+  const auto factors = [&](int band) { return BandFactors(tile, band, multiplier_thread()); };
+  if (bands == 1) {
+    sum_tile<1>(tile, weights, tokens, {factors(0)}, parked);
+  } else {
+    sum_tile<2>(tile, weights, tokens, {factors(0), factors(1)}, parked);
+  }
   if (tile.group.output.direct) return;
 #pragma unroll 1
   for (int band = 0; band < bands; ++band)
-    BandStore(tile, band, multiplier_thread()).general(&parked[band * kParkedBand]);
+    BandStore(tile, band, multiplier_thread()).general(&parked[band * kParkedBand], factors(band));
 }
 
 }  // namespace blockscale::cuda::sm90
