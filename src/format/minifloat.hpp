@@ -26,7 +26,7 @@ struct Minifloat {
 
   BLOCKSCALE_INLINE static float largest() { return bits_as<float>(+kLargest); }
 
-  BLOCKSCALE_INLINE static float decode(std::uint32_t code) {
+  BLOCKSCALE_INLINE static float decode(std::uint32_t code) noexcept {
     const std::uint32_t magnitude = code & (kSign - 1);
     auto value = bits_as<float>(kRebias + (magnitude << kDropped));
     if (magnitude >> MantissaBits == 0) {

@@ -94,23 +94,16 @@ plan::Hardware hardware(int device) {
 
 void init(int device) { const DeviceScope scope(device); }
 
-DeviceScope::DeviceScope(int device) {
-  DeviceState& state = state_of(device);
-  driver().get_context(&previous_);
-  check(cudaSetDevice(device), "selecting the GPU");
-  try {
-    std::call_once(state.configured, [] {
-      check(load_quantizers(), "loading the quantizers");
-      check(configure_expansion(), "loading the expansion kernel");
-      check(sm90::configure_kernel(), "loading the sm90 kernel");
-    });
-  } catch (...) {
-    driver().set_context(previous_);
-    throw;
-  }
-}
+DeviceScope::SavedContext::SavedContext() : restore_(driver().set_context) { driver().get_context(&context_); }
 
-DeviceScope::~DeviceScope() { driver().set_context(previous_); }
+DeviceScope::DeviceScope(int device) {
+  check(cudaSetDevice(device), "selecting the GPU");
+  std::call_once(state_of(device).configured, [] {
+    check(load_quantizers(), "loading the quantizers");
+    check(configure_expansion(), "loading the expansion kernel");
+    check(sm90::configure_kernel(), "loading the sm90 kernel");
+  });
+}
 
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream) {
   cudaLaunchAttribute overlap{};

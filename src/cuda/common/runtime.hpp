@@ -16,12 +16,21 @@ void check(cudaError_t status, const char* doing);
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  CUcontext previous_ = nullptr;
+  class SavedContext {
+   public:
+    SavedContext();
+    ~SavedContext() { restore_(context_); }
+    SavedContext(const SavedContext&) = delete;
+    SavedContext& operator=(const SavedContext&) = delete;
+
+   private:
+    CUresult (*restore_)(CUcontext);
+    CUcontext context_ = nullptr;
+  };
+
+  SavedContext saved_;
 };
 
 /// Loads the quantizers on the current device. Loading may synchronize, so it is not left to their first launch.
