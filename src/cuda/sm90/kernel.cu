@@ -44,6 +44,7 @@ __global__ __maxnreg__(kLaunchRegisters) void grouped_nvfp4(const __grid_constan
     ptx::fence_async_proxy();
   }
   __syncthreads();
+  if (params.ends_pass) ptx::allow_next_kernel();
 
   // The expansion kernel let this one start only after the stream's earlier work, so only the tokens need waiting for.
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform

@@ -74,6 +74,7 @@ void sm90_gemm(std::span<const Group> groups, std::byte* expanded, const Context
                           describe_output(group)};
       expanded += plan::expanded_bytes(group.a.shape);
     }
+    params.ends_pass = &launched.back() == &groups.back();
     launch_kernel(params, stream);
     params.continues_pass = true;
   });

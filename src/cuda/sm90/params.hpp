@@ -61,6 +61,8 @@ struct GroupParams {
 struct Params {
   /// An earlier launch has already waited for the expansion, and this one need not wait for that launch.
   bool continues_pass;
+  /// Whatever follows waits for this launch, so it may start at once.
+  bool ends_pass;
   plan::Schedule schedule;
   std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;
   std::array<GroupParams, plan::kMaxGroups> groups;
