@@ -14,6 +14,12 @@ std::size_t quantize_workspace(const Shape& shape, const QuantizeOptions& option
 void quantize(const DenseView& x, const QuantizedOutput& out, const Context& context, const QuantizeOptions& options) {
   plan::validate_quantize(x, out, context, options);
   require_support(context.device);
+  // With a scale for each row, or batch, and none of those, there is no scale to read and nothing to write.
+  const Strided<const float>& given = options.given.array;
+  if (x.shape.rows == 0 &&
+      (options.global_scale == GlobalScaleMode::row || (given.data != nullptr && given.row_stride != 0)))
+    return;
+  if (x.shape.batches == 0 && given.data != nullptr && given.batch_stride != 0) return;
   Quantizer quantizer{x, out, options, reinterpret_cast<std::uint32_t*>(context.workspace.data())};
   if (options.rule == Rule::automatic) quantizer.options.rule = Rule::b12x;
   if (context.device == kCpu) {

@@ -78,5 +78,17 @@ TEST_F(Api, QuantizeTakesAWorkspaceOfJunkAndRefusesAShortOne) {
   EXPECT_EQ(scales, std::vector<std::uint8_t>(8, 0x7E));
 }
 
+TEST_F(Api, QuantizingNoRowsReadsNoScaleOfARow) {
+  const auto quantize_empty = [&](const Shape& shape, const QuantizeOptions& options) {
+    const auto out = quantized_output(Format::nvfp4, shape, {}, {}, ScaleLayout::plain, {c.data()});
+    quantize(dense_view(nullptr, DType::float32, shape), out, {}, options);
+  };
+  const float not_a_scale = 7;
+  quantize_empty({0, 32}, {.global_scale = GlobalScaleMode::row});
+  quantize_empty({0, 32}, {.global_scale = GlobalScaleMode::given, .given = {.array = {&not_a_scale, 1, 0}}});
+  quantize_empty({4, 32, 0}, {.global_scale = GlobalScaleMode::given, .given = {.array = {&not_a_scale, 0, 1}}});
+  EXPECT_EQ(c, std::vector<float>(16, -1.0F));
+}
+
 }  // namespace
 }  // namespace blockscale
