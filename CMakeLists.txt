@@ -25,13 +25,14 @@ add_library(blockscale_objects OBJECT
   src/api/gemm.cpp
   src/api/quantize.cpp
   src/api/types.cpp
-  src/cpu/avx2_gemm.cpp
+  src/cpu/gemm.cpp
   src/cpu/parallel.cpp
   src/cpu/quantize.cpp
   src/cpu/reference_gemm.cpp
   src/cpu/tiles.cpp
   src/plan/backend.cpp
-  src/plan/expansion.cpp
+  src/plan/passes.cpp
+  src/plan/route.cpp
   src/plan/schedule.cpp
   src/plan/sm90_plan.cpp
   src/plan/validate.cpp)

@@ -1,19 +1,33 @@
 // Products of block-scaled matrices.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "blockscale/types.hpp"
 
 namespace blockscale {
 
+/// One value for each row, or each column, of an output. Strides count elements, and 0 shares one among all.
+struct VectorView {
+  const void* data = nullptr;  ///< Null if there is none.
+  DType dtype = DType::float32;
+  std::int64_t stride = 1;
+  std::int64_t batch_stride = 0;
+};
+
 /// One product, out = alpha * a * transpose(b), with a [M, K], b [N, K] and out [M, N], for each batch.
-/// The sum is held in FP32, multiplied by (alpha * b's global scale) * a's global scale, and rounded to out's type.
+/// The sum is held in FP32 and multiplied by (alpha * b's global scale) * a's global scale. The bias is added, and the
+/// result rounded to out's type. A row scale multiplies that, and the product is rounded again.
 struct Group {
-  QuantizedView a;
-  QuantizedView b;
-  DenseOutput out;
+  QuantizedView a = {};
+  QuantizedView b = {};
+  DenseOutput out = {};
   Factor alpha = {};  ///< One value a batch at most.
+  /// In place of `a`: values that are used as they are. FP16 or BF16, and on the CPU also FP32.
+  std::optional<DenseView> dense_a = std::nullopt;
+  VectorView bias = {};       ///< N values.
+  VectorView row_scale = {};  ///< M values.
 };
 
 /// A GPU tile: rows of b by rows of a. Zero leaves a size to the planner.
@@ -27,7 +41,23 @@ struct TileHint {
 struct GemmOptions {
   Backend backend = Backend::automatic;
   TileHint tile = {};  ///< For tuning: a back end may ignore it.
+  /// For tuning: the M to plan for, or 0 for the real one. The real M may be anything.
+  std::int64_t expected_m = 0;
+  bool batch_invariant = false;  ///< Makes the bits of a row independent of M, of the other rows and of the hints.
+
+  bool operator==(const GemmOptions&) const = default;
 };
+
+/// Computes one product. On a GPU it queues the work on the context's stream and returns without waiting.
+BLOCKSCALE_EXPORT void gemm(const Group& product, const Context& context = {}, const GemmOptions& options = {});
+
+/// The bytes of `Context::workspace` that the same call needs.
+BLOCKSCALE_EXPORT std::size_t gemm_workspace(const Group& product, const Context& context = {},
+                                             const GemmOptions& options = {});
+
+/// The back end, kernel and tiles that the same call would use, as text for a person.
+BLOCKSCALE_EXPORT std::string explain_gemm(const Group& product, const Context& context = {},
+                                           const GemmOptions& options = {});
 
 /// Computes every group. No output may overlap an operand or another output.
 /// On a GPU it queues the work on the context's stream and returns without waiting.

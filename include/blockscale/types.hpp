@@ -19,12 +19,32 @@ class BLOCKSCALE_EXPORT InvalidArgument : public std::invalid_argument {
 };
 
 enum class Format : std::int32_t {
-  nvfp4,  ///< E2M1 codes, two a byte; one E4M3 scale for each 16 along a row.
+  nvfp4,       ///< E2M1 codes, two a byte; one E4M3 scale for each 16 along a row.
+  mxfp4,       ///< E2M1 codes, two a byte; one E8M0 scale for each 32, as in all MX formats.
+  mxfp6_e2m3,  ///< E2M3 codes, four in three bytes.
+  mxfp6_e3m2,  ///< E3M2 codes, four in three bytes.
+  mxfp8,       ///< E4M3 codes.
+  fp8,         ///< E4M3 codes, with a global scale alone.
+  fp8_block,   ///< E4M3 codes; one FP32 scale for each 128 along a row, shared by 1 or 128 rows.
 };
 
 enum class ScaleLayout : std::int32_t {
   plain,        ///< Row-major.
   interleaved,  ///< Tiles of 128 rows by 4 blocks, as Blackwell's instructions read them.
+};
+
+enum class CodeLayout : std::int32_t {
+  packed,    ///< Row-major, with no bits between codes.
+  bytes,     ///< For MXFP6: row-major, with a code in the low six bits of each byte.
+  prepared,  ///< What `prepare` writes on a GPU. It may differ between releases.
+};
+
+/// The choices that some formats leave open.
+struct Storage {
+  CodeLayout codes = CodeLayout::packed;
+  std::int32_t block_rows = 0;  ///< For fp8_block: the rows that share a scale, 1 or 128. Zero means 128.
+
+  bool operator==(const Storage&) const = default;
 };
 
 enum class DType : std::int32_t { float32, float16, bfloat16 };
@@ -78,9 +98,11 @@ struct BasicQuantizedView {
   Format format = Format::nvfp4;
   Shape shape = {};
   Strided<Byte> codes = {};
-  Strided<Byte> scales = {};  ///< The interleaved layout has no row stride.
-  ScaleLayout scale_layout = ScaleLayout::plain;
+  /// Strides count bytes, for FP32 scales too. The interleaved layout has no row stride, and fp8 has no scales.
+  Strided<Byte> scales = {};
+  ScaleLayout scale_layout = ScaleLayout::plain;  ///< The FP8 formats have only `plain`.
   GlobalScale global_scale = {};
+  Storage storage = {};
 };
 using QuantizedView = BasicQuantizedView<const std::uint8_t, Factor>;
 using QuantizedOutput = BasicQuantizedView<std::uint8_t, Strided<float>>;
@@ -96,19 +118,20 @@ struct Context {
 };
 
 /// Bytes that one matrix of `shape` takes when its rows have no gaps.
-BLOCKSCALE_EXPORT std::int64_t code_bytes(Format format, const Shape& shape);
-BLOCKSCALE_EXPORT std::int64_t scale_bytes(Format format, ScaleLayout layout, const Shape& shape);
+BLOCKSCALE_EXPORT std::int64_t code_bytes(Format format, const Shape& shape, const Storage& storage = {});
+BLOCKSCALE_EXPORT std::int64_t scale_bytes(Format format, ScaleLayout layout, const Shape& shape,
+                                           const Storage& storage = {});
 
 /// Views of buffers that have no gaps between rows or batches. The spans' sizes must be exact.
 BLOCKSCALE_EXPORT DenseView dense_view(const void* data, DType dtype, const Shape& shape);
 BLOCKSCALE_EXPORT DenseOutput dense_output(void* data, DType dtype, const Shape& shape);
 BLOCKSCALE_EXPORT QuantizedView quantized_view(Format format, const Shape& shape, std::span<const std::uint8_t> codes,
                                                std::span<const std::uint8_t> scales,
-                                               ScaleLayout layout = ScaleLayout::plain,
-                                               const Factor& global_scale = {});
+                                               ScaleLayout layout = ScaleLayout::plain, const Factor& global_scale = {},
+                                               const Storage& storage = {});
 BLOCKSCALE_EXPORT QuantizedOutput quantized_output(Format format, const Shape& shape, std::span<std::uint8_t> codes,
                                                    std::span<std::uint8_t> scales, ScaleLayout layout,
-                                                   const Strided<float>& global_scale);
+                                                   const Strided<float>& global_scale, const Storage& storage = {});
 
 /// What `quantize` wrote, as an operand.
 BLOCKSCALE_EXPORT QuantizedView as_view(const QuantizedOutput& written);
@@ -116,6 +139,7 @@ BLOCKSCALE_EXPORT QuantizedView as_view(const QuantizedOutput& written);
 /// The enumerator's name, or an empty string for a value outside the enumeration.
 BLOCKSCALE_EXPORT std::string_view name(Format format);
 BLOCKSCALE_EXPORT std::string_view name(ScaleLayout layout);
+BLOCKSCALE_EXPORT std::string_view name(CodeLayout layout);
 BLOCKSCALE_EXPORT std::string_view name(DType dtype);
 BLOCKSCALE_EXPORT std::string_view name(Backend backend);
 

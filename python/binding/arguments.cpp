@@ -224,7 +224,7 @@ QuantizedView quantized(const Array& data, const Array& scales, Format format, S
   expect_dtype(scales, {kUint8, kE4M3});
   const Matrices codes = matrices(data);
   const FormatSizes sizes = sizes_of(format);
-  const Shape shape{codes.shape.rows, codes.shape.cols * sizes.block / sizes.block_bytes, codes.shape.batches};
+  const Shape shape{codes.shape.rows, codes.shape.cols * 8 / sizes.bits, codes.shape.batches};
   plan::validate_shape(data.name, format, layout, shape);
   if (layout == ScaleLayout::interleaved) {
     return {format, shape, bytes(data, codes), bytes(scales, {{}, 0, interleaved_batch_stride(scales, format, shape)}),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "blockscale/gemm.hpp"
-#include "plan/expansion.hpp"
+#include "plan/passes.hpp"
 
 namespace blockscale {
 
@@ -19,8 +19,8 @@ class GroupedGemm {
  private:
   int device_;
   Backend backend_;
-  TileHint tile_;
-  plan::Passes passes_;  ///< On the CPU, only its groups.
+  GemmOptions options_;
+  plan::Passes passes_;  ///< On the CPU, only its products.
 };
 
 }  // namespace blockscale

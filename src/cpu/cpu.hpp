@@ -1,18 +1,19 @@
-// What the rest of the library asks of the CPU. Groups have one batch each, and no empty output.
+// What the rest of the library asks of the CPU. No product has an empty output.
 #pragma once
 
-#include "blockscale/gemm.hpp"
+#include "format/product.hpp"
 #include "format/quantizer.hpp"
 
 namespace blockscale::cpu {
 
 /// Plain loops, for any processor.
-void reference_gemm(std::span<const Group> groups);
+void reference_gemm(std::span<const Product> products);
 
-/// Whether this processor can run avx2_gemm.
+/// Whether this processor has the vector instructions that `gemm` uses.
 bool has_avx2();
 
-void avx2_gemm(std::span<const Group> groups);
+/// The fastest kernel that this processor can run.
+void gemm(std::span<const Product> products, const GemmOptions& options);
 
 void quantize(const Quantizer& quantizer);
 

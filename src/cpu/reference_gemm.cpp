@@ -1,4 +1,4 @@
-// The product as its definition reads.
+// The product as its definition reads. FP64 holds every element with its scale, which FP32 does not.
 #include <vector>
 
 #include "cpu/cpu.hpp"
@@ -9,28 +9,23 @@ namespace {
 
 constexpr int kTile = 32;
 
-std::vector<BlockValues> decode_rows(const QuantizedView& q, std::int64_t first, int rows, std::int64_t block) {
-  std::vector<BlockValues> values(rows);
-  for (int r = 0; r < rows; ++r) values[r] = decode_block(q, 0, first + r, block);
-  return values;
-}
-
 void compute(const Tile& tile) {
-  std::array<float, std::size_t{kTile} * kTile> sums{};
-  for (std::int64_t block = 0; block < tile.group.a.shape.cols / Nvfp4::kBlock; ++block) {
-    const auto a = decode_rows(tile.group.a, tile.first_row, tile.rows, block);
-    const auto b = decode_rows(tile.group.b, tile.first_column, tile.columns, block);
+  const Product& product = tile.product;
+  std::array<double, std::size_t{kTile} * kTile> sums{};
+  for (int k = 0; k < product.a.cols; ++k) {
+    std::array<double, kTile> weights{};
+    for (int c = 0; c < tile.columns; ++c) weights[c] = product.b.value(tile.first_column + c, k);
     for (int r = 0; r < tile.rows; ++r) {
-      for (int c = 0; c < tile.columns; ++c) {
-        for (int i = 0; i < Nvfp4::kBlock; ++i) sums[r * kTile + c] += a[r][i] * b[c][i];
-      }
+      const double value = product.a.value(tile.first_row + r, k);
+      for (int c = 0; c < kTile; ++c) sums[r * kTile + c] += value * weights[c];
     }
   }
-  store_tile(tile, sums.data(), kTile);
+  const std::vector<float> rounded(sums.begin(), sums.end());
+  store_tile(tile, rounded.data(), kTile);
 }
 
 }  // namespace
 
-void reference_gemm(std::span<const Group> groups) { for_each_tile(groups, kTile, kTile, compute); }
+void reference_gemm(std::span<const Product> products) { for_each_tile(products, kTile, kTile, compute); }
 
 }  // namespace blockscale::cpu

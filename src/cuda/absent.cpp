@@ -22,8 +22,7 @@ plan::Hardware hardware(int device) { refuse_device(device); }
 
 void init(int device) { refuse_device(device); }
 
-void sm90_gemm(std::span<const Group> /*groups*/, std::byte* /*expanded*/, const Context& context,
-               const TileHint& /*hint*/) {
+void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOptions& /*options*/) {
   refuse_device(context.device);
 }
 

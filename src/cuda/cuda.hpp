@@ -5,7 +5,7 @@
 
 #include "blockscale/gemm.hpp"
 #include "format/quantizer.hpp"
-#include "plan/backend.hpp"
+#include "plan/passes.hpp"
 
 namespace blockscale::cuda {
 
@@ -21,8 +21,8 @@ plan::Hardware hardware(int device);
 
 void init(int device);
 
-/// Runs one pass. The groups have one batch each, and no empty output.
-void sm90_gemm(std::span<const Group> groups, std::byte* expanded, const Context& context, const TileHint& hint);
+/// The context's workspace is large enough.
+void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options);
 
 void quantize(const Quantizer& quantizer, const Context& context);
 

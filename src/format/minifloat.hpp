@@ -55,6 +55,18 @@ struct Minifloat {
 };
 
 using E2M1 = Minifloat<2, 1, 0x7>;
+using E2M3 = Minifloat<2, 3, 0x1F>;
+using E3M2 = Minifloat<3, 2, 0x1F>;
 using E4M3 = Minifloat<4, 3, 0x7E>;
+
+/// The scale of the MX formats: byte b means 2^(b - 127).
+struct E8M0 {
+  static constexpr std::uint32_t kBias = 127;
+  static constexpr std::uint32_t kNan = 0xFF;
+
+  BLOCKSCALE_INLINE static float decode(std::uint32_t byte) noexcept {
+    return bits_as<float>(byte == kNan ? +kFloatNan : std::max(byte << 23, 1U << 22));  // byte 0 is a subnormal
+  }
+};
 
 }  // namespace blockscale

@@ -1,15 +1,23 @@
 // Which back ends run on which device.
 #pragma once
 
+#include <array>
+
 #include "blockscale/types.hpp"
 
 namespace blockscale::plan {
+
+inline constexpr int kMaxCluster = 8;
 
 /// What planning needs to know of a device.
 struct Hardware {
   int device = kCpu;
   int compute_capability = 0;
   int multiprocessors = 0;
+  /// By the size of a cluster: how many run at once, when a block fills a multiprocessor.
+  std::array<int, kMaxCluster + 1> clusters = {};
+
+  bool operator==(const Hardware&) const = default;
 };
 
 /// The back ends that can run on the hardware, fastest first.

@@ -13,6 +13,16 @@ namespace blockscale::plan {
 /// The groups of one launch. Their descriptions travel as kernel arguments.
 inline constexpr int kMaxGroups = 16;
 
+/// Cuts groups into as few launches as will hold them, evenly, and calls visit(groups) for each.
+template <class Group, class Visit>
+void for_each_share(std::span<const Group> groups, Visit visit) {
+  for (std::size_t launches = ceil_div(groups.size(), kMaxGroups); launches > 0; --launches) {
+    const std::span<const Group> launched = groups.first(ceil_div(groups.size(), launches));
+    visit(launched);
+    groups = groups.subspan(launched.size());
+  }
+}
+
 /// Blocks form teams. A team works through its runs in order, its blocks taking adjacent tiles of the run's group:
 ///
 ///     team of 3 blocks, run {first_tile 10, rounds 2}:   block 0: 10, 13   block 1: 11, 14   block 2: 12, 15

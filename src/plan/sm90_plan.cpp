@@ -11,143 +11,154 @@ namespace {
 // The cost model, in cycles of one multiprocessor, fitted to an H100.
 
 /// Decoding and wgmma overlap only in part, so a stage costs some of each until a tile is wide enough to hide it.
-std::int64_t stage_cycles(int bands, int tokens) {
-  const int tensor_cores = 8 * bands * tokens;
-  return bands == 1 ? std::max(tensor_cores * 17 / 16, tensor_cores * 9 / 16 + 590) : tensor_cores * 3 / 4 + 880;
+std::int64_t stage_cycles(const SchemeTraits& traits, int tokens) {
+  const int tensor_cores = tokens * traits.token_bytes / 32;
+  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 44;
+  return std::max({tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
 }
 
-/// A tile also pays to start its loop, and to store its results.
-std::int64_t tile_cycles(const Tiling& tiling) {
-  return tiling.stages * stage_cycles(tiling.bands, tiling.tokens) + 800 +
-         std::int64_t{12} * tiling.bands * tiling.tokens;
-}
-
-Workload workload(const Problem& problem, const Tiling& tiling) {
-  return {tiling.strips * ceil_div(problem.n, tiling.bands * kBandRows), tile_cycles(tiling)};
+/// A tile also pays to start its loop and to store its results, and a cluster to exchange its sums.
+std::int64_t tile_cycles(const SchemeTraits& traits, const Tiling& tiling, int cluster) {
+  const int ending = cluster == 1 ? 800 + 12 * tiling.tokens : 2400 + 16 * tiling.tokens;
+  return ceil_div(tiling.stages, cluster) * stage_cycles(traits, tiling.tokens) + ending;
 }
 
 /// Cuts the tokens into equal strips of at most `widest`.
-Tiling cut(const Problem& problem, int bands, int widest) {
-  const int strips = ceil_div(problem.m, widest);
-  return {bands, round_up(ceil_div(problem.m, strips), kOctet), strips,
-          static_cast<std::int32_t>(stage_count(problem.k))};
+Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
+  const int step = traits.width_step;
+  const int strips = ceil_div(problem.m, std::max(step, widest / step * step));
+  const int tokens = round_up(ceil_div(problem.m, strips), step);
+  return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages};
 }
 
-/// A way to cut every group of a launch.
-struct Candidate {
-  std::array<Tiling, kMaxGroups> tilings{};
-  std::array<Workload, kMaxGroups> workloads{};
-
-  [[nodiscard]] std::int64_t work(std::size_t g) const { return workloads[g].tiles * workloads[g].cost; }
-};
-
-/// Cuts every group into tiles of at most `area` tokens times bands, unless the hint says otherwise.
-Candidate cut_all(std::span<const Problem> problems, int area, int bands, const TileHint& hint) {
-  if (hint.weight_rows != 0) bands = hint.weight_rows / kBandRows;
-  const int widest = hint.tokens != 0 ? std::min(hint.tokens, kMaxTokens / bands) : area / bands;
-  Candidate candidate;
-  for (std::size_t g = 0; g < problems.size(); ++g) {
-    candidate.tilings[g] = cut(problems[g], bands, std::max(kOctet, widest / kOctet * kOctet));
-    candidate.workloads[g] = workload(problems[g], candidate.tilings[g]);
+/// Takes one way of cutting every group into the plan, if it is quicker. The model leaves out the memory traffic that
+/// smaller tiles add, so it must win clearly.
+void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, int clusters, Plan& plan) {
+  std::array<Workload, kMaxGroups> storage{};
+  const std::span workloads(storage.data(), tilings.size());
+  std::int64_t tiles = 0;
+  std::int64_t dearest = 0;
+  for (std::size_t g = 0; g < tilings.size(); ++g) {
+    if (tilings[g].stages < cluster) return;
+    workloads[g] = {tilings[g].strips * tilings[g].bands, tile_cycles(traits, tilings[g], cluster)};
+    tiles += workloads[g].tiles;
+    dearest = std::max(dearest, workloads[g].cost);
   }
-  return candidate;
-}
-
-/// Takes the candidate into the plan if it is quicker. The model leaves out memory traffic, which smaller tiles add
-/// to, so it must win clearly.
-void consider(const Candidate& candidate, std::size_t groups, int multiprocessors, Plan& plan) {
-  const std::span workloads(candidate.workloads.data(), groups);
+  if (cluster > 1) {
+    if (tiles > std::min(clusters, Schedule::kMaxBlocks)) return;
+    for (Workload& workload : workloads) workload.cost = dearest;  // so that no cluster is given two tiles
+  }
   const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
-  if (least_cost(workloads, multiprocessors) >= to_beat) return;
+  if (least_cost(workloads, clusters) >= to_beat) return;
   Schedule schedule{};
-  const std::int64_t cycles = balance(workloads, multiprocessors, schedule, to_beat);
+  const std::int64_t cycles = balance(workloads, clusters, schedule, to_beat);
   if (cycles >= to_beat) return;
   plan.schedule = schedule;
-  plan.tilings = candidate.tilings;
+  std::ranges::copy(tilings, plan.tilings.begin());
+  plan.cluster = cluster;
   plan.cycles = cycles;
 }
 
-SharedLayout lay_out(int bands, int tokens) {
-  SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), static_cast<std::uint8_t>(bands), 2, 1};
+SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
+  // Deeper queues of weights only delay the loads that are needed first.
+  const int most = traits.token_bytes == 128 ? 6 : 4;
+  SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
   const auto grow = [&](std::uint8_t& slots) {
     ++slots;
-    if (slots > kMaxSlots || layout.bytes() > kSharedBytes) --slots;
+    if (slots > most || layout.bytes(traits) > kSharedBytes) --slots;
   };
   // A slot of weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
-  for (int i = 0; i < kMaxSlots; ++i) {
+  for (int i = 0; i < most; ++i) {
     grow(layout.weight_slots);
     grow(layout.token_slots);
   }
   return layout;
 }
 
-void lay_out_teams(Plan& plan) {
+void lay_out_teams(const SchemeTraits& traits, Plan& plan) {
   for (int t = 0; t < plan.schedule.team_count; ++t) {
     const Schedule::Team& team = plan.schedule.teams[t];
-    int bands = 0;
     int tokens = 0;
     for (int r = team.first_run; r < team.end_run; ++r) {
-      const Tiling& tiling = plan.tilings[plan.schedule.runs[r].group];
-      bands = std::max(bands, tiling.bands);
-      tokens = std::max(tokens, tiling.tokens);
+      tokens = std::max(tokens, plan.tilings[plan.schedule.runs[r].group].tokens);
     }
-    plan.layouts[t] = lay_out(bands, tokens);
+    plan.layouts[t] = lay_out(traits, tokens);
   }
+}
+
+/// The options that give the real problems the tiles of the expected ones.
+GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware,
+                        GemmOptions options) {
+  constexpr int kLeastBound = 64;  // a guess that is far too small should not be ruinous
+  std::vector<Problem> expected(problems.begin(), problems.end());
+  for (Problem& problem : expected) problem.m = static_cast<int>(std::min<std::int64_t>(options.expected_m, 1 << 16));
+  options.expected_m = 0;
+  options.tile.tokens = std::max(make_plan(expected, scheme, hardware, options).tilings[0].tokens, kLeastBound);
+  return options;
 }
 
 }  // namespace
 
-Plan make_plan(std::span<const Problem> problems, int multiprocessors, const TileHint& hint) {
+Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware, const GemmOptions& options) {
+  if (options.expected_m != 0 && options.tile.tokens == 0) {
+    return make_plan(problems, scheme, hardware, as_expected(problems, scheme, hardware, options));
+  }
+  const SchemeTraits traits = traits_of(scheme);
   Plan plan{};
   plan.cycles = std::numeric_limits<std::int64_t>::max();
+  std::array<Tiling, kMaxGroups> storage{};
+  const std::span tilings(storage.data(), problems.size());
   // Large tiles are the least work, and small ones share out more evenly: try each size, and keep the quickest.
-  for (const int area : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
-    const Candidate one_band = cut_all(problems, area, 1, hint);
-    Candidate least_work = cut_all(problems, area, kMaxBands, hint);
+  for (const int size : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
+    const int widest = options.tile.tokens != 0 ? std::min(options.tile.tokens, kMaxTokens) : size;
     std::int64_t total = 0;
     for (std::size_t g = 0; g < problems.size(); ++g) {
-      if (one_band.work(g) <= least_work.work(g)) {
-        least_work.tilings[g] = one_band.tilings[g];
-        least_work.workloads[g] = one_band.workloads[g];
-      }
-      total += least_work.work(g);
+      tilings[g] = cut(traits, problems[g], widest);
+      total += tile_cycles(traits, tilings[g], 1) * tilings[g].strips * tilings[g].bands;
     }
-    if (total / multiprocessors >= plan.cycles) break;  // smaller tiles are more work still
-    consider(one_band, problems.size(), multiprocessors, plan);
-    consider(least_work, problems.size(), multiprocessors, plan);
+    if (total / hardware.multiprocessors >= plan.cycles) break;  // smaller tiles are more work still
+    consider(traits, tilings, 1, hardware.multiprocessors, plan);
+    for (int cluster = 2; cluster <= kMaxCluster && !options.batch_invariant; ++cluster) {
+      consider(traits, tilings, cluster, hardware.clusters[cluster], plan);
+    }
   }
-  lay_out_teams(plan);
+  lay_out_teams(traits, plan);
   return plan;
 }
 
-const Plan& cached_plan(std::span<const Problem> problems, int multiprocessors, const TileHint& hint) {
+const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware,
+                        const GemmOptions& options) {
   struct Entry {
     std::vector<Problem> problems;
-    int multiprocessors = 0;
-    TileHint hint;
+    Scheme scheme{};
+    Hardware hardware;
+    GemmOptions options;
     Plan plan{};
   };
   thread_local std::vector<Entry> entries(32);
   thread_local std::size_t oldest = 0;
   for (const Entry& entry : entries) {
-    if (std::ranges::equal(entry.problems, problems) && entry.multiprocessors == multiprocessors &&
-        entry.hint == hint) {
+    if (std::ranges::equal(entry.problems, problems) && entry.scheme == scheme && entry.hardware == hardware &&
+        entry.options == options) {
       return entry.plan;
     }
   }
   Entry& entry = entries[oldest++ % entries.size()];
-  entry = {{problems.begin(), problems.end()}, multiprocessors, hint, make_plan(problems, multiprocessors, hint)};
+  entry = {
+      {problems.begin(), problems.end()}, scheme, hardware, options, make_plan(problems, scheme, hardware, options)};
   return entry.plan;
 }
 
-std::string describe(const Plan& plan, std::span<const Group> groups) {
+std::string describe(const Plan& plan, std::span<const Product> products) {
   std::ostringstream text;
-  text << "sm90: a launch of " << plan.schedule.block_count << " blocks, about " << plan.cycles << " cycles\n";
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    const Problem problem = problem_of(groups[g]);
+  text << "  a launch of " << plan.schedule.block_count * plan.cluster << " blocks, about " << plan.cycles << " cycles";
+  if (plan.cluster > 1) text << ", with K cut in " << plan.cluster;
+  text << '\n';
+  for (std::size_t g = 0; g < products.size(); ++g) {
     const Tiling& tiling = plan.tilings[g];
-    text << "  M=" << problem.m << " N=" << problem.n << " K=" << problem.k << ": " << workload(problem, tiling).tiles
-         << " tiles of " << tiling.bands * kBandRows << " weight rows by " << tiling.tokens << " tokens\n";
+    text << "  M=" << products[g].a.rows << " N=" << products[g].b.rows << " K=" << products[g].a.cols << ": "
+         << tiling.strips * tiling.bands << " tiles of " << kTileRows << " weight rows by " << tiling.tokens
+         << " tokens\n";
   }
   return text.str();
 }

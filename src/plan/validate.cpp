@@ -50,9 +50,10 @@ void validate_dense(const Argument& argument, const BasicDenseView<Void>& view, 
 
 template <class View>
 void validate_quantized(const Argument& argument, const View& q) {
-  validate_shape(argument, q.format, q.scale_layout, q.shape);
+  validate_shape(argument, q.format, q.scale_layout, q.shape, q.storage);
   validate_pointer(argument.dot("codes"), q.codes.data, 1, !is_empty(q.shape));
-  validate_pointer(argument.dot("scales"), q.scales.data, 1, !is_empty(q.shape));
+  const int scale_bytes = sizes_of(q.format).scale_bytes;
+  validate_pointer(argument.dot("scales"), q.scales.data, scale_bytes, scale_bytes != 0 && !is_empty(q.shape));
 }
 
 void validate_factor(const Argument& argument, const Factor& factor) {
@@ -118,12 +119,26 @@ void validate_extent(const Argument& argument, const Shape& shape) {
   }
 }
 
-void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape) {
+void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape,
+                    const Storage& storage) {
   validate_enum(argument.dot("format"), format);
   validate_enum(argument.dot("scale_layout"), layout);
+  validate_enum(argument.dot("storage.codes"), storage.codes);
   validate_extent(argument, shape);
-  if (const int block = sizes_of(format).block; shape.cols % block != 0) {
-    refuse(argument, " has K = ", shape.cols, "; expected a multiple of ", block, " for ", name(format));
+  const FormatSizes sizes = sizes_of(format, storage);
+  if (shape.cols % sizes.k_multiple != 0) {
+    refuse(argument, " has K = ", shape.cols, "; expected a multiple of ", sizes.k_multiple, " for ", name(format));
+  }
+  if (layout == ScaleLayout::interleaved && sizes.scale_bytes != 1) {
+    refuse(argument.dot("scale_layout"), " is 'interleaved'; expected 'plain' for ", name(format));
+  }
+  if (storage.codes == CodeLayout::bytes && !is_mxfp6(format)) {
+    refuse(argument.dot("storage.codes"), " is 'bytes'; expected 'packed' for ", name(format));
+  }
+  const bool has_rows = format == Format::fp8_block;
+  if (storage.block_rows != 0 && !(has_rows && (storage.block_rows == 1 || storage.block_rows == 128))) {
+    refuse(argument.dot("storage.block_rows"), " is ", storage.block_rows, "; expected ", has_rows ? "1 or 128" : "0",
+           " for ", name(format));
   }
 }
 
@@ -134,7 +149,7 @@ void validate_gemm(std::span<const Group> groups, const GemmOptions& options) {
     refuse("tile is (", tile.weight_rows, ", ", tile.tokens, "); expected 0, 128 or 256 weight rows and tokens >= 0");
   }
   for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    const auto& [a, b, out, alpha] = groups[i];
+    const auto& [a, b, out, alpha, dense_a, bias, row_scale] = groups[i];
     validate_operand({"a", i}, a);
     validate_operand({"b", i}, b);
     if (b.shape.cols != a.shape.cols) {
@@ -163,7 +178,7 @@ void validate_quantize(const DenseView& x, const QuantizedOutput& out, const Con
 
   const auto [rows, cols, batches] = out.shape;
   const std::int64_t blocks = cols / sizes_of(out.format).block;
-  validate_distinct_rows({"out", -1, "codes"}, {rows, blocks * sizes_of(out.format).block_bytes, batches},
+  validate_distinct_rows({"out", -1, "codes"}, {rows, cols * sizes_of(out.format, out.storage).bits / 8, batches},
                          out.codes.row_stride, out.codes.batch_stride);
   const Shape scales = out.scale_layout == ScaleLayout::plain
                            ? Shape{rows, blocks, batches}

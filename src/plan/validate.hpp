@@ -14,7 +14,8 @@ inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 40;
 
 /// Checks the format, the layout, and that the shape is within the limits and holds whole blocks.
-void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape);
+void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape,
+                    const Storage& storage = {});
 
 void validate_gemm(std::span<const Group> groups, const GemmOptions& options);
 

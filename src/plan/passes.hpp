@@ -1,0 +1,38 @@
+// A GPU call's products, sorted into passes that run, and use the workspace, one after another.
+#pragma once
+
+#include <vector>
+
+#include "plan/backend.hpp"
+#include "plan/expansion.hpp"
+
+namespace blockscale::plan {
+
+/// How much a workspace may exceed the activations' own size in 16 bits.
+inline constexpr std::int64_t kPaddingAllowance = 32'000'000;
+
+/// There is one pass for each route, unless the expansion is much larger than the activations. It is for thousands of
+/// groups of one row, for a million rows with K = 16, and for split tokens.
+struct Passes {
+  struct Pass {
+    Route route;
+    std::size_t begin;
+    std::size_t end;
+  };
+
+  std::vector<Product> products;
+  std::vector<Pass> passes;
+  std::size_t workspace_bytes = 0;
+
+  [[nodiscard]] std::span<const Product> products_of(const Pass& pass) const {
+    return std::span(products).subspan(pass.begin, pass.end - pass.begin);
+  }
+};
+
+/// No product has an empty output.
+Passes plan_passes(std::vector<Product> products, const GemmOptions& options);
+
+/// The kernels and tiles, as text for a person.
+std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options);
+
+}  // namespace blockscale::plan

@@ -1,0 +1,66 @@
+#include "plan/route.hpp"
+
+#include <array>
+
+namespace blockscale::plan {
+namespace {
+
+Scheme scheme_of(const Matrix& a, const Matrix& b) {
+  if (is_fp8(a.kind) && is_fp8(b.kind)) {
+    if (b.kind == Kind::fp8_block && !b.shared_scales) return Scheme::fp8_row_blocks;
+    return a.kind == Kind::fp8 && b.kind == Kind::fp8 ? Scheme::fp8_plain : Scheme::fp8_blocks;
+  }
+  // FP16 is the cheaper to decode to.
+  const bool fp16 = a.kind != Kind::bfloat16 && !is_mx(a.kind);
+  if (b.kind == Kind::nvfp4) return fp16 ? Scheme::nvfp4_f16 : Scheme::nvfp4_bf16;
+  if (is_fp8(b.kind)) return fp16 ? Scheme::e4m3_f16 : Scheme::e4m3_bf16;
+  if (b.kind == Kind::mxfp4) return Scheme::mxfp4_bf16;
+  if (b.kind == Kind::mxfp8) return Scheme::e4m3_bf16;
+  return b.bits == 8 ? Scheme::mxfp6_bytes_bf16 : Scheme::mxfp6_bf16;
+}
+
+bool rows_aligned(const std::uint8_t* first, std::int64_t stride, int bytes) {
+  return is_aligned(first, bytes) && stride % bytes == 0;
+}
+
+/// The narrow kernel reads straight from memory, in the widest loads that a format allows.
+bool can_stream(const Matrix& x) {
+  if (!rows_aligned(x.codes, x.tiled ? 0 : x.code_stride, x.bits == 6 ? 8 : 16)) return false;
+  if (x.kind != Kind::nvfp4) return true;
+  return (x.tiled || x.cols % 32 == 0) && rows_aligned(x.scales, x.interleaved ? 0 : x.scale_stride, 2);
+}
+
+}  // namespace
+
+bool is_narrow(const Product& product, const GemmOptions& options) {
+  return product.a.rows <= kNarrowTokens && options.expected_m <= kNarrowTokens && !options.batch_invariant &&
+         options.tile == TileHint{};
+}
+
+Route route_of(const Product& product, bool narrow) {
+  const Matrix& a = product.a;
+  const Matrix& b = product.b;
+  constexpr Route kGeneric{Kernel::generic, {}, false, false};
+  const Scheme scheme = scheme_of(a, b);
+  narrow = narrow && can_stream(b);
+  if (a.cols == 0) return kGeneric;
+  if (uses_fp8_cores(scheme)) {
+    return {narrow && can_stream(a) ? Kernel::narrow : Kernel::wide, scheme, false, false};
+  }
+  if (a.kind == Kind::fp8_block) return kGeneric;
+  const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
+  if (narrow) return {Kernel::narrow, scheme, !is_dense(a.kind) || !can_stream(a), splits};
+  return b.kind == Kind::fp8_block ? kGeneric : Route{Kernel::wide, scheme, true, splits};
+}
+
+std::string_view describe(Scheme scheme) {
+  constexpr std::array<std::string_view, kSchemes> kTexts{
+      "NVFP4 decoded to FP16",       "NVFP4 decoded to BF16",
+      "MXFP4 decoded to BF16",       "MXFP6 decoded to BF16",
+      "MXFP6 bytes decoded to BF16", "E4M3 decoded to BF16",
+      "E4M3 decoded to FP16",        "FP8",
+      "FP8 with block scales",       "FP8 with block scales for each weight row"};
+  return kTexts[static_cast<int>(scheme)];
+}
+
+}  // namespace blockscale::plan

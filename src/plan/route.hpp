@@ -1,0 +1,52 @@
+// Which GPU kernel computes a product, and in what form its tokens (rows of a) reach that kernel.
+#pragma once
+
+#include "format/product.hpp"
+
+namespace blockscale::plan {
+
+enum class Kernel : std::uint8_t {
+  wide,     ///< Tiles of up to 256 tokens, on wgmma.
+  narrow,   ///< Streams the weights past a few tokens, on mma.sync.
+  generic,  ///< Any pair, in FP64.
+};
+
+inline constexpr int kNarrowTokens = 16;
+
+/// What the weights are, and what the tensor cores multiply. The wide and the narrow kernel are compiled for each.
+enum class Scheme : std::uint8_t {
+  nvfp4_f16,
+  nvfp4_bf16,
+  mxfp4_bf16,
+  mxfp6_bf16,
+  mxfp6_bytes_bf16,
+  e4m3_bf16,
+  e4m3_f16,
+  fp8_plain,       ///< E4M3 by E4M3, with no block scales.
+  fp8_blocks,      ///< The same with block scales, where a tile's weight rows share theirs.
+  fp8_row_blocks,  ///< The same where each weight row has its own.
+};
+
+inline constexpr int kSchemes = static_cast<int>(Scheme::fp8_row_blocks) + 1;
+
+constexpr bool uses_fp8_cores(Scheme scheme) { return scheme >= Scheme::fp8_plain; }
+constexpr bool uses_fp16(Scheme scheme) { return scheme == Scheme::nvfp4_f16 || scheme == Scheme::e4m3_f16; }
+
+struct Route {
+  Kernel kernel;
+  Scheme scheme;
+  bool expands;  ///< A first kernel writes the tokens to the workspace.
+  bool splits;   ///< FP16 tokens are multiplied as two BF16 parts, since only BF16 has the range of MX scales.
+
+  auto operator<=>(const Route&) const = default;
+};
+
+/// Whether the options and the product's size allow the narrow kernel.
+bool is_narrow(const Product& product, const GemmOptions& options);
+
+/// `narrow` says that every product of the call may use that kernel.
+Route route_of(const Product& product, bool narrow);
+
+std::string_view describe(Scheme scheme);
+
+}  // namespace blockscale::plan
