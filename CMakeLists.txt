@@ -35,7 +35,8 @@ add_library(blockscale_objects OBJECT
   src/plan/route.cpp
   src/plan/schedule.cpp
   src/plan/sm90_plan.cpp
-  src/plan/validate.cpp)
+  src/plan/validate.cpp
+  src/plan/validate_quantize.cpp)
 target_include_directories(blockscale_objects PUBLIC include src)
 set_source_files_properties(src/api/device.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKSCALE_VERSION="${PROJECT_VERSION}")
 

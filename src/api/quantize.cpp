@@ -1,6 +1,6 @@
 #include "api/hardware.hpp"
 #include "cpu/cpu.hpp"
-#include "plan/validate.hpp"
+#include "plan/validate_quantize.hpp"
 
 namespace blockscale {
 

@@ -1,69 +1,11 @@
 #include "plan/validate.hpp"
 
-#include <cmath>
 #include <vector>
 
-#include "format/dense.hpp"
-#include "format/formats.hpp"
-#include "format/scale_layout.hpp"
+#include "plan/checks.hpp"
 
 namespace blockscale::plan {
 namespace {
-
-template <class Enum>
-void validate_enum(const Argument& argument, Enum value) {
-  if (name(value).empty()) refuse(argument, " is ", static_cast<int>(value), "; expected one of its enumerators");
-}
-
-void validate_pointer(const Argument& argument, const void* pointer, int alignment, bool used) {
-  if (used && pointer == nullptr) refuse(argument, " is null; expected a pointer to its data");
-  if (used && !is_aligned(pointer, alignment)) {
-    refuse(argument, " is at ", pointer, "; expected an address that is a multiple of ", alignment);
-  }
-}
-
-/// No two rows of an output may share memory. Batches may lie outside the rows or between them.
-void validate_distinct_rows(const Argument& argument, const Shape& shape, std::int64_t row_stride,
-                            std::int64_t batch_stride) {
-  if (is_empty(shape)) return;
-  std::array<std::pair<std::int64_t, std::int64_t>, 2> axes{
-      {{std::abs(row_stride), shape.rows}, {std::abs(batch_stride), shape.batches}}};
-  std::ranges::sort(axes);
-  std::int64_t span = shape.cols;
-  for (const auto& [stride, size] : axes) {
-    if (size > 1 && stride < span) {
-      refuse(argument, " has a stride of ", stride, ", so its rows overlap; expected at least ", span);
-    }
-    span += stride * (size - 1);
-  }
-}
-
-template <class Void>
-void validate_dense(const Argument& argument, const BasicDenseView<Void>& view, const Shape& expected) {
-  validate_enum(argument.dot("dtype"), view.dtype);
-  validate_extent(argument, view.shape);
-  if (view.shape != expected) refuse(argument, " has shape ", view.shape, "; expected ", expected);
-  validate_pointer(argument, view.data, element_bytes(view.dtype), !is_empty(view.shape));
-  if constexpr (!std::is_const_v<Void>)
-    validate_distinct_rows(argument, view.shape, view.row_stride, view.batch_stride);
-}
-
-template <class View>
-void validate_quantized(const Argument& argument, const View& q) {
-  validate_shape(argument, q.format, q.scale_layout, q.shape, q.storage);
-  validate_pointer(argument.dot("codes"), q.codes.data, 1, !is_empty(q.shape));
-  const int scale_bytes = sizes_of(q.format).scale_bytes;
-  validate_pointer(argument.dot("scales"), q.scales.data, scale_bytes, scale_bytes != 0 && !is_empty(q.shape));
-}
-
-void validate_factor(const Argument& argument, const Factor& factor) {
-  validate_pointer(argument, factor.array.data, sizeof(float), factor.array.data != nullptr);
-}
-
-void validate_operand(const Argument& argument, const QuantizedView& q) {
-  validate_quantized(argument, q);
-  validate_factor(argument.dot("global_scale"), q.global_scale);
-}
 
 /// Outputs may interleave, so overlap is not checked in general. This finds the likely slip: one buffer given twice.
 void validate_distinct_outputs(std::span<const Group> groups) {
@@ -77,34 +19,6 @@ void validate_distinct_outputs(std::span<const Group> groups) {
   if (twin == starts.end()) return;
   refuse(Argument{"out", twin[1].second}, " starts where ", Argument{"out", twin->second},
          " does; expected outputs that do not overlap");
-}
-
-void validate_global_scale_output(const QuantizedOutput& out, const QuantizeOptions& options) {
-  const Argument argument{"out", -1, "global_scale"};
-  const Strided<float>& stored = out.global_scale;
-  const bool dynamic = options.global_scale == GlobalScaleMode::tensor || options.global_scale == GlobalScaleMode::row;
-  const bool array = !dynamic && options.given.array.data != nullptr;
-  bool by_row = options.global_scale == GlobalScaleMode::row || (array && options.given.array.row_stride != 0);
-  bool by_batch = dynamic || (array && options.given.array.batch_stride != 0);
-  const Shape scales{stored.row_stride != 0 ? out.shape.rows : 1, 1, stored.batch_stride != 0 ? out.shape.batches : 1};
-  validate_pointer(argument, stored.data, sizeof(float), !is_empty(scales));
-  validate_distinct_rows(argument, scales, stored.row_stride, stored.batch_stride);
-  if (out.shape.rows == 0 || out.shape.batches == 0) by_row = by_batch = false;  // no row needs any
-  if (by_row && scales.rows < out.shape.rows) refuse(argument, " has a row stride of 0; expected a scale for each row");
-  if (by_batch && scales.batches < out.shape.batches) {
-    refuse(argument, " has a batch stride of 0; expected a scale for each batch");
-  }
-
-  const Argument given{options.global_scale == GlobalScaleMode::inverse ? "inverse_global_scale" : "global_scale"};
-  const float value = options.given.value;
-  validate_factor(given, options.given);
-  if (dynamic && (options.given.array.data != nullptr || value != 1.0F)) {
-    refuse("options.given is set while options.global_scale is '", name(options.global_scale),
-           "'; expected 'given' or 'inverse'");
-  }
-  if (!array && !(value > 0 && std::isfinite(value) && std::isfinite(1.0F / value))) {
-    refuse(given, " is ", value, "; expected a positive number that is finite in FP32, as its reciprocal is");
-  }
 }
 
 }  // namespace
@@ -168,36 +82,11 @@ void validate_gemm(std::span<const Group> groups, const GemmOptions& options) {
   validate_distinct_outputs(groups);
 }
 
-void validate_quantize(const DenseView& x, const QuantizedOutput& out, const Context& context,
-                       const QuantizeOptions& options) {
-  validate_enum({"rule"}, options.rule);
-  validate_enum({"global_scale"}, options.global_scale);
-  validate_quantized({"out"}, out);
-  validate_dense({"x"}, x, out.shape);
-  validate_pointer({"counts"}, options.counts, sizeof(std::int32_t), options.counts != nullptr);
-
-  const auto [rows, cols, batches] = out.shape;
-  const std::int64_t blocks = cols / sizes_of(out.format).block;
-  validate_distinct_rows({"out", -1, "codes"}, {rows, cols * sizes_of(out.format, out.storage).bits / 8, batches},
-                         out.codes.row_stride, out.codes.batch_stride);
-  const Shape scales = out.scale_layout == ScaleLayout::plain
-                           ? Shape{rows, blocks, batches}
-                           : Shape{1, scale_bytes(out.format, out.scale_layout, out.shape), batches};
-  validate_distinct_rows({"out", -1, "scales"}, scales, out.scales.row_stride, out.scales.batch_stride);
-  validate_global_scale_output(out, options);
-  validate_workspace(context, quantize_workspace(x.shape, options), sizeof(float));
-}
-
 void validate_workspace(const Context& context, std::size_t needed, int alignment) {
   if (context.workspace.size() < needed) {
     refuse("workspace has ", context.workspace.size(), " bytes; expected at least ", needed);
   }
   validate_pointer({"workspace"}, context.workspace.data(), alignment, needed != 0);
-}
-
-void validate_dequantize(const QuantizedView& q, const DenseOutput& out) {
-  validate_operand({"q"}, q);
-  validate_dense({"out"}, out, q.shape);
 }
 
 }  // namespace blockscale::plan

@@ -1,8 +1,7 @@
-// Every check of arguments. A call that passes these may be launched.
+// The limits of sizes, and the checks of a product's arguments. A call that passes these may be launched.
 #pragma once
 
 #include "blockscale/gemm.hpp"
-#include "blockscale/quantize.hpp"
 #include "plan/refuse.hpp"
 
 namespace blockscale::plan {
@@ -18,11 +17,6 @@ void validate_shape(const Argument& argument, Format format, ScaleLayout layout,
                     const Storage& storage = {});
 
 void validate_gemm(std::span<const Group> groups, const GemmOptions& options);
-
-void validate_quantize(const DenseView& x, const QuantizedOutput& out, const Context& context,
-                       const QuantizeOptions& options);
-
-void validate_dequantize(const QuantizedView& q, const DenseOutput& out);
 
 void validate_workspace(const Context& context, std::size_t needed, int alignment);
 
