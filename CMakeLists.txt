@@ -20,7 +20,9 @@ include(GNUInstallDirs)
 include(cmake/CudaTargets.cmake)
 
 add_library(blockscale_objects OBJECT
+  src/api/batches.cpp
   src/api/c_api.cpp
+  src/api/c_api_quantize.cpp
   src/api/device.cpp
   src/api/gemm.cpp
   src/api/quantize.cpp

@@ -4,6 +4,11 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(blockscale_python SHARED binding/arguments.cpp binding/functions.cpp)
+add_library(blockscale_python SHARED
+  binding/arguments.cpp
+  binding/functions.cpp
+  binding/products.cpp
+  binding/qtensor.cpp
+  binding/quantizers.cpp)
 target_link_libraries(blockscale_python PRIVATE blockscale_objects tvm_ffi::header tvm_ffi::shared)
 install(TARGETS blockscale_python LIBRARY DESTINATION blockscale)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blockscale as bs
-from blockscale._reference import CODE_VALUES, SCALE_VALUES, error_ratio, plain_scales
+from blockscale._reference import E2M1, E4M3, error_ratio, plain_scales
 from support import Target, exact_product, interleave, six_dimensional
 
 CPU = Target("cpu", "cpu")
@@ -13,8 +13,8 @@ CPU = Target("cpu", "cpu")
 
 def test_tables_match_ml_dtypes():
     every_byte = np.arange(256, dtype=np.uint8)
-    np.testing.assert_array_equal(CODE_VALUES, every_byte[:16].view(ml_dtypes.float4_e2m1fn).astype(float))
-    np.testing.assert_array_equal(SCALE_VALUES, every_byte.view(ml_dtypes.float8_e4m3fn).astype(float))
+    np.testing.assert_array_equal(E2M1, every_byte[:16].view(ml_dtypes.float4_e2m1fn).astype(float))
+    np.testing.assert_array_equal(E4M3, every_byte.view(ml_dtypes.float8_e4m3fn).astype(float))
 
 
 @pytest.mark.parametrize("i", range(4))

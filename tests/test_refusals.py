@@ -13,7 +13,7 @@ BAD_CALLS = [
     (lambda c, t: c.update(a=c["a"][0]), TypeError, "a is of type QTensor; expected a list"),
     (lambda c, t: c["b"].pop(), ValueError, "b has 1 items; expected 2"),
     (lambda c, t: c["out"].pop(), ValueError, "out has 1 items; expected 2"),
-    (lambda c, t: second(c, "a", t.poisoned(4, 32)), TypeError, "a[1] is of type Tensor; expected a QTensor"),
+    (lambda c, t: second(c, "a", [[0.0]]), TypeError, "a[1] is of type list; expected a QTensor or an array"),
     (lambda c, t: second(c, "b", None), TypeError, "b[1] is of type NoneType; expected a QTensor"),
     (lambda c, t: second(c, "b", t.ones(6, 48)), ValueError, "b[1] has K = 48; expected 32, as in a[1]"),
     (

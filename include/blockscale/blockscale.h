@@ -15,8 +15,9 @@ extern "C" {
 /* After a failure, bs_last_error names the cause. An invalid argument is refused before anything is written. */
 typedef enum { BS_OK, BS_INVALID_ARGUMENT, BS_RUNTIME_ERROR } bs_status;
 
-enum { BS_NVFP4 };
+enum { BS_NVFP4, BS_MXFP4, BS_MXFP6_E2M3, BS_MXFP6_E3M2, BS_MXFP8, BS_FP8, BS_FP8_BLOCK };
 enum { BS_PLAIN, BS_INTERLEAVED };
+enum { BS_CODES_PACKED, BS_CODES_BYTES, BS_CODES_PREPARED };
 enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16 };
 enum { BS_BACKEND_AUTO, BS_BACKEND_REFERENCE, BS_BACKEND_CPU, BS_BACKEND_SM90 };
 enum { BS_RULE_AUTO, BS_RULE_B12X, BS_RULE_TORCHAO, BS_RULE_MODELOPT };
@@ -31,7 +32,7 @@ typedef struct {
   int64_t batches; /* 1 for a single matrix */
 } bs_shape;
 
-/* Strides count items: bytes for codes and scales, floats for a factor. */
+/* Strides count items: bytes for codes and for scales of any type, and otherwise elements. */
 typedef struct {
   void* data;
   int64_t row_stride;
@@ -51,6 +52,18 @@ typedef struct {
   bs_strided elements;
 } bs_dense;
 
+/* One value for each row, or each column, of an output; none if the data is null. `values.row_stride` leads from one
+ * value to the next: 1 if they are adjacent, while 0 shares the first among all. */
+typedef struct {
+  int32_t dtype;
+  bs_strided values;
+} bs_vector;
+
+typedef struct {
+  int32_t codes;      /* BS_CODES_... */
+  int32_t block_rows; /* for BS_FP8_BLOCK: 1 or 128, which zero also means */
+} bs_storage;
+
 typedef struct {
   int32_t format;
   int32_t scale_layout;
@@ -58,6 +71,7 @@ typedef struct {
   bs_strided codes;
   bs_strided scales;
   bs_factor global_scale; /* bs_quantize writes its array */
+  bs_storage storage;
 } bs_quantized;
 
 typedef struct {
@@ -65,6 +79,9 @@ typedef struct {
   bs_quantized b;
   bs_dense out;
   bs_factor alpha;
+  const bs_dense* dense_a; /* if not null, it takes the place of `a`, which stays zero */
+  bs_vector bias;
+  bs_vector row_scale;
 } bs_group;
 
 typedef struct {
@@ -75,7 +92,15 @@ typedef struct {
 } bs_context;
 
 typedef struct {
+  int32_t weight_rows;
+  int32_t tokens;
+} bs_tile_hint;
+
+typedef struct {
   int32_t backend;
+  bs_tile_hint tile;
+  int64_t expected_m;
+  int32_t batch_invariant;
 } bs_gemm_options;
 
 typedef struct {
@@ -89,6 +114,10 @@ typedef struct {
 
 /* A null context means the CPU, and null options the defaults. */
 
+BLOCKSCALE_EXPORT bs_status bs_gemm(const bs_group* product, const bs_context* context, const bs_gemm_options* options);
+BLOCKSCALE_EXPORT bs_status bs_gemm_workspace(const bs_group* product, const bs_context* context,
+                                              const bs_gemm_options* options, size_t* bytes);
+
 BLOCKSCALE_EXPORT bs_status bs_grouped_gemm(const bs_group* groups, size_t count, const bs_context* context,
                                             const bs_gemm_options* options);
 BLOCKSCALE_EXPORT bs_status bs_grouped_gemm_workspace(const bs_group* groups, size_t count, const bs_context* context,
@@ -100,6 +129,11 @@ BLOCKSCALE_EXPORT bs_status bs_quantize_workspace(bs_shape shape, const bs_quant
 BLOCKSCALE_EXPORT bs_status bs_dequantize(const bs_quantized* q, const bs_dense* out, const bs_context* context);
 
 BLOCKSCALE_EXPORT bs_status bs_scale_bytes(int32_t format, int32_t scale_layout, bs_shape shape, int64_t* bytes);
+/* The same, and the codes' size, for a given storage. Null means the default. */
+BLOCKSCALE_EXPORT bs_status bs_stored_scale_bytes(int32_t format, int32_t scale_layout, bs_shape shape,
+                                                  const bs_storage* storage, int64_t* bytes);
+BLOCKSCALE_EXPORT bs_status bs_code_bytes(int32_t format, bs_shape shape, const bs_storage* storage, int64_t* bytes);
+
 BLOCKSCALE_EXPORT bs_status bs_init(int32_t device);
 BLOCKSCALE_EXPORT const char* bs_version(void);
 

@@ -21,7 +21,7 @@ struct VectorView {
 /// result rounded to out's type. A row scale multiplies that, and the product is rounded again.
 struct Group {
   QuantizedView a = {};
-  QuantizedView b = {};
+  QuantizedView b = {};  ///< With as many batches as `a`, or with one that serves them all.
   DenseOutput out = {};
   Factor alpha = {};  ///< One value a batch at most.
   /// In place of `a`: values that are used as they are. FP16 or BF16, and on the CPU also FP32.

@@ -6,95 +6,11 @@
 #include <cmath>
 #include <limits>
 
-#include "format/formats.hpp"
-#include "format/scale_layout.hpp"
-#include "plan/validate.hpp"
-
 namespace blockscale::python {
 namespace {
 
-constexpr DLDataType kUint8{kDLUInt, 8, 1};
-constexpr DLDataType kInt32{kDLInt, 32, 1};
-constexpr DLDataType kFloat32{kDLFloat, 32, 1};
-constexpr DLDataType kFloat16{kDLFloat, 16, 1};
-constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
-constexpr DLDataType kPackedE2M1{kDLFloat4_e2m1fn, 4, 2};
-constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
-
-std::string tuple_text(std::span<const std::int64_t> items) {
-  std::string text = "(";
-  for (const std::int64_t item : items) text += concat(text.size() == 1 ? "" : ", ", item);
-  return text + (items.size() == 1 ? ",)" : ")");
-}
-
-/// Returns which of the types the array has.
-std::size_t expect_dtype(const Array& array, std::initializer_list<DLDataType> types) {
-  const auto* const found = std::ranges::find_if(types, [&](DLDataType type) { return type == array.dtype; });
-  if (found != types.end()) return found - types.begin();
-  std::string expected;
-  for (const DLDataType type : types) expected += concat(expected.empty() ? "" : " or ", type);
-  refuse_type(array.name, " has dtype ", array.dtype, "; expected ", expected);
-}
-
-struct Matrices {
-  Shape shape;
-  std::int64_t row_stride;
-  std::int64_t batch_stride;
-};
-
-Matrices matrices(const Array& array) {
-  if (array.ndim != 2 && array.ndim != 3) {
-    refuse(array.name, " has shape ", array.shape_text(), "; expected (rows, columns) or (batches, rows, columns)");
-  }
-  const int rows = array.ndim - 2;
-  if (array.shape[rows + 1] > 1 && array.strides[rows + 1] != 1 && array.size() != 0) {
-    refuse(array.name, " has a stride of ", array.strides[rows + 1], " along its rows; expected 1");
-  }
-  return {{array.shape[rows], array.shape[rows + 1], rows == 1 ? array.shape[0] : 1},
-          array.strides[rows],
-          rows == 1 ? array.strides[0] : 0};
-}
-
-Strided<const std::uint8_t> bytes(const Array& array, const Matrices& layout) {
-  return {static_cast<const std::uint8_t*>(array.data), layout.row_stride, layout.batch_stride};
-}
-
-/// Whether the dimensions from `first` on lie in memory in order and without gaps.
-bool is_contiguous(const Array& array, int first) {
-  std::int64_t stride = 1;
-  for (int d = array.ndim - 1; d >= first; stride *= array.shape[d--]) {
-    if (array.shape[d] != 1 && array.strides[d] != stride) return false;
-  }
-  return true;
-}
-
-/// The batch stride of interleaved scales, given flat or as their 6-D view.
-std::int64_t interleaved_batch_stride(const Array& scales, Format format, const Shape& shape) {
-  const std::int64_t batch_bytes = scale_bytes(format, ScaleLayout::interleaved, shape);
-  if (scales.size() != batch_bytes * shape.batches) {
-    refuse(scales.name, " has ", scales.size(), " bytes; expected ", batch_bytes * shape.batches,
-           " interleaved scales for shape ", shape);
-  }
-  if (scales.size() == 0) return 0;
-  if (scales.ndim != 6) {
-    if (scales.ndim > 1 && scales.shape[0] == shape.batches && is_contiguous(scales, 1)) return scales.strides[0];
-    if (is_contiguous(scales, 0)) return batch_bytes;
-    refuse(scales.name, " has strides ", tuple_text({scales.strides.data(), static_cast<std::size_t>(scales.ndim)}),
-           "; expected contiguous interleaved scales, or their 6-D view");
-  }
-  const std::int64_t atoms_across = ceil_div(shape.cols / sizes_of(format).block, Interleaved::kBlocks);
-  const std::array<std::int64_t, 6> sizes{32,           4, ceil_div(shape.rows, Interleaved::kRows), 4, atoms_across,
-                                          shape.batches};
-  std::array<std::int64_t, 6> strides{
-      16, 4, atoms_across * Interleaved::kAtomBytes, 1, Interleaved::kAtomBytes, scales.strides[5]};
-  if (scales.shape != sizes) refuse(scales.name, " has shape ", scales.shape_text(), "; expected ", tuple_text(sizes));
-  for (int d = 0; d < 5; ++d) {
-    if (sizes[d] == 1 || scales.strides[d] == strides[d]) continue;
-    strides[5] = batch_bytes;
-    refuse(scales.name, " has strides ", tuple_text(scales.strides), "; expected ", tuple_text(strides),
-           ": making the 6-D view contiguous destroys its layout");
-  }
-  return scales.strides[5];
+DType float_type(const Array& array) {
+  return static_cast<DType>(expect_dtype(array, {kFloat32, kFloat16, kBFloat16}));
 }
 
 /// Allocating takes as long as a launch, so each thread keeps a small buffer for the default stream. That stream is
@@ -116,17 +32,62 @@ ffi::Tensor gpu_memory(std::int64_t bytes, const Context& context) {
 
 }  // namespace
 
+std::string tuple_text(std::span<const std::int64_t> items) {
+  std::string text = "(";
+  for (const std::int64_t item : items) text += concat(text.size() == 1 ? "" : ", ", item);
+  return text + (items.size() == 1 ? ",)" : ")");
+}
+
+std::size_t expect_dtype(const Array& array, std::initializer_list<DLDataType> types) {
+  const auto* const found = std::ranges::find_if(types, [&](DLDataType type) { return type == array.dtype; });
+  if (found != types.end()) return found - types.begin();
+  std::string expected;
+  for (const DLDataType type : types) expected += concat(expected.empty() ? "" : " or ", type);
+  refuse_type(array.name, " has dtype ", array.dtype, "; expected ", expected);
+}
+
+Matrices matrices(const Array& array) {
+  if (array.ndim != 2 && array.ndim != 3) {
+    refuse(array.name, " has shape ", array.shape_text(), "; expected (rows, columns) or (batches, rows, columns)");
+  }
+  const int rows = array.ndim - 2;
+  if (array.shape[rows + 1] > 1 && array.strides[rows + 1] != 1 && array.size() != 0) {
+    refuse(array.name, " has a stride of ", array.strides[rows + 1], " along its rows; expected 1");
+  }
+  return {{array.shape[rows], array.shape[rows + 1], rows == 1 ? array.shape[0] : 1},
+          array.strides[rows],
+          rows == 1 ? array.strides[0] : 0};
+}
+
 std::int64_t Array::size() const {
   std::int64_t size = 1;
   for (int d = 0; d < ndim; ++d) size *= shape[d];
   return size;
 }
 
-std::string Array::shape_text() const { return tuple_text({shape.data(), static_cast<std::size_t>(ndim)}); }
+std::string Array::shape_text() const { return tuple_text(std::span(shape).first(ndim)); }
+
+std::string Array::strides_text() const { return tuple_text(std::span(strides).first(ndim)); }
 
 Array Array::batches_first() const {
   if (ndim != 3) refuse(name, " has shape ", shape_text(), "; expected (rows, columns, batches)");
   return {name, data, dtype, ndim, {shape[2], shape[0], shape[1]}, {strides[2], strides[0], strides[1]}};
+}
+
+std::optional<Array> Array::merged(int first, int end) const {
+  std::int64_t size = 1;
+  std::int64_t stride = 0;
+  for (int d = end - 1; d >= first; size *= shape[d--]) {
+    if (size == 1) stride = strides[d];
+    if (shape[d] != 1 && strides[d] != size * stride && this->size() != 0) return std::nullopt;
+  }
+  Array result = *this;
+  result.ndim = first + 1 + ndim - end;
+  result.shape[first] = size;
+  result.strides[first] = stride;
+  std::copy(shape.begin() + end, shape.begin() + ndim, result.shape.begin() + first + 1);
+  std::copy(strides.begin() + end, strides.begin() + ndim, result.strides.begin() + first + 1);
+  return result;
 }
 
 Array Call::array(const Argument& argument, ffi::AnyView value) {
@@ -213,28 +174,20 @@ Context Call::context(std::size_t workspace_bytes) {
   return result;
 }
 
-DenseOutput dense(const Array& array) {
-  const auto dtype = static_cast<DType>(expect_dtype(array, {kFloat32, kFloat16, kBFloat16}));
-  const Matrices layout = matrices(array);
-  return {array.data, dtype, layout.shape, layout.row_stride, layout.batch_stride};
+VectorView vector_view(const Array& array, std::int64_t length, std::int64_t batches) {
+  const DType dtype = float_type(array);
+  const bool batched = array.ndim == 2 && (array.shape[0] == batches || array.shape[0] == 1);
+  if ((array.ndim != 1 && !batched) || array.shape[array.ndim - 1] != length) {
+    refuse(array.name, " has shape ", array.shape_text(), "; expected (", length, ",)",
+           batches == 1 ? "" : concat(" or (", batches, ", ", length, ")"));
+  }
+  return {array.data, dtype, array.strides[array.ndim - 1], batched ? array.strides[0] : 0};
 }
 
-QuantizedView quantized(const Array& data, const Array& scales, Format format, ScaleLayout layout) {
-  expect_dtype(data, {kUint8, kPackedE2M1});
-  expect_dtype(scales, {kUint8, kE4M3});
-  const Matrices codes = matrices(data);
-  const FormatSizes sizes = sizes_of(format);
-  const Shape shape{codes.shape.rows, codes.shape.cols * 8 / sizes.bits, codes.shape.batches};
-  plan::validate_shape(data.name, format, layout, shape);
-  if (layout == ScaleLayout::interleaved) {
-    return {format, shape, bytes(data, codes), bytes(scales, {{}, 0, interleaved_batch_stride(scales, format, shape)}),
-            layout};
-  }
-  const Shape expected{shape.rows, shape.cols / sizes.block, shape.batches};
-  if ((scales.ndim != 2 && scales.ndim != 3) || matrices(scales).shape != expected) {
-    refuse(scales.name, " has shape ", scales.shape_text(), "; expected ", expected, " plain scales for shape ", shape);
-  }
-  return {format, shape, bytes(data, codes), bytes(scales, matrices(scales)), layout};
+DenseOutput dense(const Array& array) {
+  const DType dtype = float_type(array);
+  const Matrices layout = matrices(array);
+  return {array.data, dtype, layout.shape, layout.row_stride, layout.batch_stride};
 }
 
 }  // namespace blockscale::python

@@ -35,9 +35,17 @@ Enum parse(const Argument& argument, ffi::AnyView value) {
   refuse(argument, " is '", given, "'; expected one of ", known);
 }
 
+inline constexpr DLDataType kUint8{kDLUInt, 8, 1};
+inline constexpr DLDataType kInt32{kDLInt, 32, 1};
+inline constexpr DLDataType kFloat32{kDLFloat, 32, 1};
+inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
+inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
+
+std::string tuple_text(std::span<const std::int64_t> items);
+
 /// One array argument.
 struct Array {
-  static constexpr int kMaxDims = 6;
+  static constexpr int kMaxDims = 8;
 
   Argument name;
   void* data;
@@ -48,9 +56,13 @@ struct Array {
 
   [[nodiscard]] std::int64_t size() const;
   [[nodiscard]] std::string shape_text() const;
+  [[nodiscard]] std::string strides_text() const;
 
   /// Reads (rows, columns, batches), the GPU MODE task's order, as (batches, rows, columns).
   [[nodiscard]] Array batches_first() const;
+
+  /// With the dimensions from `first` up to `end` as one, if the strides allow. None at all become a size of 1.
+  [[nodiscard]] std::optional<Array> merged(int first, int end) const;
 };
 
 /// Reads the arrays of one call, which must all be on one device.
@@ -81,9 +93,23 @@ class Call {
   std::vector<std::byte> cpu_workspace_;
 };
 
+/// Returns which of the types the array has.
+std::size_t expect_dtype(const Array& array, std::initializer_list<DLDataType> types);
+
+/// Strides count the array's items.
+struct Matrices {
+  Shape shape;
+  std::int64_t row_stride;
+  std::int64_t batch_stride;
+};
+
+Matrices matrices(const Array& array);
+
 DenseOutput dense(const Array& array);
 
-/// Its global scale is left at 1.
-QuantizedView quantized(const Array& data, const Array& scales, Format format, ScaleLayout layout);
+inline DenseView read_only(const DenseOutput& x) { return {x.data, x.dtype, x.shape, x.row_stride, x.batch_stride}; }
+
+/// From floats of shape [length] or [batches, length].
+VectorView vector_view(const Array& array, std::int64_t length, std::int64_t batches);
 
 }  // namespace blockscale::python

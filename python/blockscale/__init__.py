@@ -2,7 +2,7 @@
 
 from blockscale._devices import Device, built_backends, devices, init
 from blockscale._library import library as _library
-from blockscale._products import explain_grouped_gemm, grouped_gemm
+from blockscale._products import explain_gemm, explain_grouped_gemm, gemm, grouped_gemm
 from blockscale._qtensor import QTensor
 from blockscale._quantize import dequantize, quantize
 
@@ -12,7 +12,9 @@ __all__ = [
     "built_backends",
     "dequantize",
     "devices",
+    "explain_gemm",
     "explain_grouped_gemm",
+    "gemm",
     "grouped_gemm",
     "init",
     "quantize",

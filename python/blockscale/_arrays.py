@@ -1,6 +1,7 @@
 """What differs between NumPy arrays and PyTorch tensors. PyTorch is imported only by callers that use it."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -14,6 +15,12 @@ Array: TypeAlias = Any
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 
+_TRAVEL_AS_BITS = frozenset(
+    np.dtype(getattr(ml_dtypes, name))
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn")
+)
+"""NumPy does not export the types of ml_dtypes."""
+
 
 def is_array(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -25,11 +32,13 @@ def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
-def empty(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-    """A new array of the same kind as `like`, and on its device."""
-    module = namespace(like)
-    types = ml_dtypes if module is np and dtype == "bfloat16" else module
-    return module.empty(shape, dtype=getattr(types, dtype), device=like.device)
+def empty(like: Array, shape: Sequence[int], dtype: str | None) -> Array:
+    """A new array of the same kind as `like`, on its device, and by default of its type."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype or like.dtype)
+    if dtype is None:
+        return like.new_empty(shape)
+    return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
 
 def float_type_name(argument: str, dtype: Any) -> str:
@@ -40,13 +49,12 @@ def float_type_name(argument: str, dtype: Any) -> str:
     return name
 
 
-def _check_tensor(argument: str, tensor: Array) -> None:
-    torch = sys.modules["torch"]
+def _check_tensor(argument: str, tensor: Array, torch: Any) -> None:
     if not hasattr(tensor, "__dlpack_c_exchange_api__"):  # which tells the library the current stream
         raise TypeError(f"{argument} is a tensor of PyTorch {torch.__version__}; expected version 2.10 or later")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{argument} is on {tensor.device}; expected the CPU or a CUDA device")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise TypeError(f"{argument} is sparse, nested or lazily negated; expected an ordinary strided tensor")
     if tensor.untyped_storage().nbytes() == 0 and tensor.numel() != 0:
         raise ValueError(f"{argument} has had its storage freed; expected a tensor that holds its values")
@@ -54,15 +62,15 @@ def _check_tensor(argument: str, tensor: Array) -> None:
 
 def export(argument: str, array: Array, *, written: bool = False) -> Any:
     """`array` as the library takes it, without a copy."""
-    if not is_array(array):
-        raise TypeError(f"{argument} is of type {type(array).__name__}; expected a NumPy array or a PyTorch tensor")
-    if not isinstance(array, np.ndarray):
-        _check_tensor(argument, array)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        _check_tensor(argument, array, torch)
         return array
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{argument} is of type {type(array).__name__}; expected a NumPy array or a PyTorch tensor")
     if written and not array.flags.writeable:
         raise ValueError(f"{argument} is read-only; expected a writable array")
-    # NumPy does not export the types of ml_dtypes, so they travel as their bits.
-    if array.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
+    if array.dtype in _TRAVEL_AS_BITS:
         return library.retype(export(argument, array.view(f"u{array.itemsize}")), array.dtype.name)
     try:
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
@@ -70,8 +78,12 @@ def export(argument: str, array: Array, *, written: bool = False) -> Any:
         raise TypeError(f"{argument} has dtype {array.dtype}; expected a type that can be shared ({error})") from None
 
 
+def export_optional(argument: str, array: Array | None) -> Any:
+    return None if array is None else export(argument, array)
+
+
 def export_factor(argument: str, factor: Any) -> Any:
-    """The same for a multiplier, which may also be None or a number."""
+    """`export` for a multiplier, which may also be None or a number."""
     if factor is None:
         return None
     if isinstance(factor, (int, float, np.integer, np.floating)):

@@ -1,4 +1,4 @@
-"""Loads the compiled library. python/binding/functions.cpp defines its functions."""
+"""Loads the compiled library. python/binding defines its functions."""
 
 from pathlib import Path
 from typing import Any

@@ -1,95 +1,204 @@
-"""Products of quantized matrices."""
+"""Products of quantized matrices. Every microsecond here delays the GPU."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from blockscale._arrays import Array, empty, export, export_factor, float_type_name, is_array
+from blockscale._arrays import Array, empty, export, export_factor, export_optional, float_type_name, is_array
 from blockscale._library import library
-from blockscale._qtensor import QTensor, refuse_operand, views_of
+from blockscale._qtensor import QTensor, views_of
 
-_grouped_gemm = library.grouped_gemm
+Weights: TypeAlias = Any
+"""A `QTensor`, or what `prepare` made of one."""
+
+_gemm, _grouped_gemm = library.gemm, library.grouped_gemm
+_DEFAULTS = (None,)
 
 
-def grouped_gemm(
-    a: Sequence[QTensor],
-    b: Sequence[QTensor],
-    out: Sequence[Array] | None = None,
+def gemm(
+    a: QTensor | Array,
+    b: Weights,
+    out: Array | None = None,
     out_dtype: Any = None,
-    alpha: Array | float | Sequence[Array | float] | None = None,
+    alpha: Array | float | None = None,
+    bias: Array | None = None,
+    row_scale: Array | None = None,
     *,
+    expected_m: int | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
     tile: tuple[int, int] | None = None,
-) -> list[Array]:
-    """Returns `alpha * a[i] @ b[i].T` for each group, summed in FP32.
+) -> Array:
+    """Returns `(alpha * a @ b.T + bias) * row_scale[..., None]`, summed in FP32.
 
     On a GPU the call uses PyTorch's current stream, never synchronizes, and can be captured in a CUDA graph.
 
     Args:
-        a: `[M, K]` for each group, or `[L, M, K]`. Every group has its own sizes, and any of them may be 0.
-        b: `[N, K]` for each group, or `[L, N, K]`.
-        out: `[M, N]` for each group, or `[L, M, N]`; rows may be strided. None may overlap another, or an operand.
-        out_dtype: float32, float16 or bfloat16. By default that of `out`, else bfloat16 (float32 for NumPy).
-        alpha: A number or a float32 array of one element, read when the product runs; or one for each group.
+        a: A QTensor of shape `[M, K]` or `[L, M, K]`. Or values that are used as they are, of shape `[..., K]`:
+            bfloat16 or float16, and on the CPU also float32.
+        b: A QTensor in any format, or prepared weights: `[N, K]`, or `[L, N, K]` if `a` is `[L, M, K]`.
+        out: Of `a`'s shape, with N for K; rows may be strided. It may not overlap an operand.
+        out_dtype: float32, float16 or bfloat16. By default that of `out`, else of an unquantized `a`, else bfloat16
+            (float32 for NumPy).
+        alpha: A number, or a float32 array of one element or of shape `[L, 1]`, read when the product runs.
+        bias: `[N]` or `[L, N]`, in float32, float16 or bfloat16. It is added before the result is rounded.
+        row_scale: `[M]` or `[L, M]`, in those types. It multiplies the rounded result, which is then rounded again.
+        expected_m: A tuning hint: the M to plan for. The real M may be anything.
+        batch_invariant: Makes the bits of a row independent of M, of the other rows and of the hints.
         backend: `"sm90"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
         tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open.
     """
-    return _call(False, a, b, out, out_dtype, alpha, backend, tile)[0]
-
-
-def explain_grouped_gemm(
-    a: Sequence[QTensor], b: Sequence[QTensor], *, backend: str | None = None, tile: tuple[int, int] | None = None
-) -> str:
-    """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
-    return str(_call(True, a, b, None, None, None, backend, tile)[1])
-
-
-def _call(
-    explain: bool, a: Any, b: Any, out: Any, out_dtype: Any, alpha: Any, backend: Any, tile: Any
-) -> tuple[list[Array], Any]:
-    """Returns the outputs, made if need be, and what the library returned. Every microsecond here delays the GPU."""
-    count = _length("a", a, None)
-    _length("b", b, count)
-    try:
-        views = views_of([*a, *b])
-    except AttributeError:
-        _check_operands("a", a)
-        _check_operands("b", b)
-        raise
-    dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
-    if tile is not None and not (
-        isinstance(tile, tuple) and [type(n) is int and abs(n) < 2**31 for n in tile] == [True] * 2
-    ):
-        raise TypeError(f"tile is {tile!r}; expected a tuple of two 32-bit integers")
-    alphas = () if alpha is None else _alphas(alpha, count)
-
+    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    x, w = _operands(a, b)
     if out is None:
-        out = [_new_output(x, w, dtype) for x, w in zip(a, b, strict=True)]
+        out = _new_output(a, b, out_dtype)
+    # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
+    c = out if getattr(out, "is_cuda", False) else export("out", out, written=True)
+    terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
+    try:
+        _gemm(x, w, c, *terms, *settings)
+    except (BufferError, RuntimeError, TypeError):
+        export("out", out)  # if the output is at fault, this names it
+        raise
+    return out
+
+
+def explain_gemm(
+    a: QTensor | Array,
+    b: Weights,
+    *,
+    expected_m: int | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    tile: tuple[int, int] | None = None,
+) -> str:
+    """Returns the back end, kernel and tiles that `gemm` would use, as text for a person."""
+    settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
+    return str(_gemm(*_operands(a, b), export("out", _new_output(a, b, None)), None, None, None, *settings))
+
+
+def grouped_gemm(
+    a: Sequence[QTensor | Array],
+    b: Sequence[Weights],
+    out: Sequence[Array] | None = None,
+    out_dtype: Any = None,
+    alpha: Array | float | Sequence[Array | float] | None = None,
+    *,
+    bias: Sequence[Array | None] | None = None,
+    row_scale: Sequence[Array | None] | None = None,
+    expected_m: int | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    tile: tuple[int, int] | None = None,
+) -> list[Array]:
+    """Returns `gemm(a[i], b[i])` for each group, in one call. The other arguments are as for `gemm`.
+
+    Args:
+        a: `[M, K]` for each group, or `[L, M, K]`. Every group has its own formats and sizes, and any size may be 0.
+        b: `[N, K]` for each group, or `[L, N, K]`.
+        out: `[M, N]` for each group, or `[L, M, N]`; rows may be strided. None may overlap another, or an operand.
+        alpha: A number or a float32 array of one element, read when the product runs; or one for each group.
+        bias: An array or None for each group.
+        row_scale: Likewise.
+    """
+    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    operands, count = _grouped_operands(a, b), len(a)
+    terms = () if alpha is None and bias is None and row_scale is None else _terms(alpha, bias, row_scale, count)
+    if out is None:
+        out = [_new_output(x, w, out_dtype) for x, w in zip(a, b, strict=True)]
     _length("out", out, count)
-    settings = explain, backend, *(tile or (0, 0)), dtype, count
-    # Tensors need no exporting, and looking at each one is a cost worth saving.
     as_they_are = count > 0 and getattr(out[0], "is_cuda", False)
     try:
-        return list(out), _grouped_gemm(*settings, *views, *(out if as_they_are else _export_outputs(out)), *alphas)
+        _grouped_gemm(*settings, count, *operands, *(out if as_they_are else _export_outputs(out)), *terms)
     except (BufferError, RuntimeError, TypeError):
         _export_outputs(out)  # if an output is at fault, this names it
         raise
+    return list(out)
+
+
+def explain_grouped_gemm(
+    a: Sequence[QTensor | Array],
+    b: Sequence[Weights],
+    *,
+    expected_m: int | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    tile: tuple[int, int] | None = None,
+) -> str:
+    """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
+    settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
+    operands = _grouped_operands(a, b)
+    out = [_new_output(x, w, None) for x, w in zip(a, b, strict=True)]
+    return str(_grouped_gemm(*settings, len(a), *operands, *_export_outputs(out)))
+
+
+def _settings(
+    explain: bool, out_dtype: Any, backend: Any, tile: Any, expected_m: Any, batch_invariant: Any
+) -> tuple[Any, ...]:
+    if out_dtype is backend is tile is expected_m is None and explain is batch_invariant is False:
+        return _DEFAULTS
+    dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
+    if tile is not None and not (isinstance(tile, tuple) and [*map(_is_int32, tile)] == [True] * 2):
+        raise TypeError(f"tile is {tile!r}; expected a tuple of two 32-bit integers")
+    if expected_m is not None and not _is_int32(expected_m):
+        raise TypeError(f"expected_m is {expected_m!r}; expected a 32-bit integer")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant is {batch_invariant!r}; expected True or False")
+    return explain, dtype, backend, *(tile or (0, 0)), expected_m or 0, batch_invariant
+
+
+def _is_int32(value: Any) -> bool:
+    return (type(value) is int or isinstance(value, np.integer)) and abs(int(value)) < 2**31
+
+
+def _operands(a: Any, b: Any) -> Sequence[Any]:
+    _check_weights("b", b)
+    return views_of((a, b)) if isinstance(a, QTensor) else (_export_values("a", a), *views_of((b,)))
+
+
+def _grouped_operands(a: Any, b: Any) -> list[Any]:
+    """Every a and then every b, as the library takes them."""
+    _length("b", b, _length("a", a, None))
+    quantized = [x for x in a if isinstance(x, QTensor)]
+    try:
+        views = views_of([*quantized, *b])
+    except AttributeError:
+        for i, w in enumerate(b):
+            _check_weights(f"b[{i}]", w)
+        raise
+    if len(quantized) != len(a):
+        for i, x in enumerate(a):
+            if not isinstance(x, QTensor):
+                views.insert(i, _export_values(f"a[{i}]", x))
+    return views
+
+
+def _check_weights(argument: str, b: Any) -> None:
+    if not hasattr(b, "_view"):
+        raise TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights") from None
+
+
+def _export_values(argument: str, a: Any) -> Any:
+    try:
+        return export(argument, a)
+    except TypeError:
+        if is_array(a):
+            raise
+        raise TypeError(f"{argument} is of type {type(a).__name__}; expected a QTensor or an array") from None
 
 
 def _export_outputs(out: Sequence[Array]) -> list[Any]:
     return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
-def _new_output(a: QTensor, b: QTensor, dtype: str | None) -> Array:
-    default = "float32" if isinstance(a.data, np.ndarray) else "bfloat16"
-    return empty(a.data, (*a.shape[:-1], b.shape[-2]), dtype or default)
-
-
-def _check_operands(argument: str, operands: Sequence[object]) -> None:
-    for i, operand in enumerate(operands):
-        if not isinstance(operand, QTensor):
-            raise refuse_operand(f"{argument}[{i}]", operand) from None
+def _new_output(a: QTensor | Array, b: Weights, out_dtype: Any) -> Array:
+    dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
+    shape = [*a.shape]
+    shape[-1:] = (b.shape[-2],)
+    if not isinstance(a, QTensor):
+        return empty(a, shape, dtype)
+    return empty(a.data, shape, dtype or ("float32" if isinstance(a.data, np.ndarray) else "bfloat16"))
 
 
 def _length(argument: str, items: Any, expected: int | None) -> int:
@@ -100,10 +209,19 @@ def _length(argument: str, items: Any, expected: int | None) -> int:
     return len(items)
 
 
-def _alphas(alpha: Any, count: int) -> list[Any]:
+def _terms(alpha: Any, bias: Any, row_scale: Any, count: int) -> list[Any]:
+    """Every alpha, then every bias and every row scale."""
     if is_array(alpha) and alpha.ndim == 1 and len(alpha) != 1:
         alpha = [alpha[i : i + 1] for i in range(len(alpha))]
-    if not isinstance(alpha, (list, tuple)):
-        return [export_factor("alpha", alpha)] * count
-    _length("alpha", alpha, count)
-    return [export_factor(f"alpha[{i}]", factor) for i, factor in enumerate(alpha)]
+    shared = not isinstance(alpha, (list, tuple))
+    terms = [export_factor("alpha", alpha)] * count if shared else _export_each(export_factor, "alpha", alpha, count)
+    if bias is not None or row_scale is not None:
+        terms += [None] * count if bias is None else _export_each(export_optional, "bias", bias, count)
+    if row_scale is not None:
+        terms += _export_each(export_optional, "row_scale", row_scale, count)
+    return terms
+
+
+def _export_each(export_one: Callable[[str, Any], Any], argument: str, items: Any, count: int) -> list[Any]:
+    _length(argument, items, count)
+    return [export_one(f"{argument}[{i}]", item) for i, item in enumerate(items)]

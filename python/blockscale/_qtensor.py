@@ -5,7 +5,9 @@ from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockscale._arrays import Array, export, export_factor, is_array
+import numpy as np
+
+from blockscale._arrays import Array, export, export_factor, export_optional, is_array
 from blockscale._library import library
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
@@ -18,20 +20,22 @@ class QTensor:
     """Codes and scales, held as given and never copied. An element stands for code * block scale * global scale.
 
     Args:
-        data: The codes, `[rows, row bytes]` or `[L, rows, row bytes]`, as uint8 or `torch.float4_e2m1fn_x2`.
-        scales: One for each block of a row, as uint8 or float8_e4m3fn.
-        format: `"nvfp4"`.
+        data: The codes, `[rows, row bytes]` or `[L, rows, row bytes]`, as uint8 or in the codes' own type:
+            float4_e2m1fn_x2, float8_e4m3fn, or for unpacked FP6 float6_e2m3fn or float6_e3m2fn.
+        scales: One for each block, as uint8 or in their own type: float8_e4m3fn for nvfp4, float8_e8m0fnu for MX.
+            For fp8_block they are float32, and for fp8 None.
+        format: `"nvfp4"`, `"mxfp4"`, `"mxfp6_e2m3"`, `"mxfp6_e3m2"`, `"mxfp8"`, `"fp8"` or `"fp8_block"`.
         global_scale: None, a number, or float32 of shape `()`, `[rows]`, `[L, 1]` or `[L, rows]`. It multiplies.
-        scale_layout: `"plain"` (row-major) or `"interleaved"` (the 128x4 layout, flat or as its 6-D view).
-        block: The format fixes it, so only None is accepted.
-        packed: 4-bit codes are always two a byte, so only True is accepted.
+        scale_layout: `"plain"` (row-major) or, for nvfp4 and MX, `"interleaved"` (128x4, flat or as its 6-D view).
+        block: For fp8_block, `(1, 128)` or `(128, 128)`, the default. The other formats fix it, and take None.
+        packed: False for FP6 codes that take a byte each, and not three bytes for four.
 
     Attributes:
         shape: In elements: `(rows, K)` or `(L, rows, K)`.
     """
 
     data: Array
-    scales: Array
+    scales: Array | None
     format: str
     global_scale: Array | float | None = None
     scale_layout: str = "plain"
@@ -41,12 +45,9 @@ class QTensor:
     _view: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        tag = library.tag(self.format, self.scale_layout)
-        if self.block is not None:
-            raise ValueError(f"block is {self.block!r}; expected None, since {self.format} has a fixed block")
-        if not self.packed:
-            raise ValueError(f"packed is {self.packed!r}; expected True, since {self.format} is always packed")
-        arrays = export("data", self.data), export("scales", self.scales)
+        tag = tag_of(self.format, self.scale_layout, self.block, self.packed)
+        scales = (export_optional if self.format == "fp8" else export)("scales", self.scales)
+        arrays = export("data", self.data), scales
         global_scale = export_factor("global_scale", self.global_scale)
         watched = [pointer for part in (*arrays, global_scale) for pointer in _watch(part)]
         view, k = _view_qtensor(*arrays, global_scale, tag, *watched)
@@ -54,13 +55,32 @@ class QTensor:
         object.__setattr__(self, "_view", view)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QTensor, (self.data, self.scales, self.format, self.global_scale, self.scale_layout)
+        return QTensor, (
+            self.data,
+            self.scales,
+            self.format,
+            self.global_scale,
+            self.scale_layout,
+            self.block,
+            self.packed,
+        )
 
     def __repr__(self) -> str:
         return f"QTensor({self.format}, shape={self.shape}, {self.scale_layout} scales, on {self.data.device})"
 
 
-def views_of(operands: Sequence[QTensor]) -> list[Any]:
+def tag_of(format: str, scale_layout: str, block: Any = None, packed: bool = True) -> int:
+    """Checks how a QTensor is to be read, and returns the number by which the library knows that."""
+    if block is not None and format != "fp8_block":
+        raise ValueError(f"block is {block!r}; expected None, since only fp8_block has a choice of blocks")
+    if block is not None and not (isinstance(block, (tuple, list)) and tuple(block) in ((1, 128), (128, 128))):
+        raise ValueError(f"block is {block!r}; expected (1, 128) or (128, 128)")
+    if not isinstance(packed, (int, np.bool_)):
+        raise TypeError(f"packed is {packed!r}; expected True or False")
+    return int(library.tag(format, scale_layout, 0 if block is None else int(block[0]), bool(packed)))
+
+
+def views_of(operands: Sequence[Any]) -> list[Any]:
     """The library's views, made again if a tensor was moved or reshaped, as `parameter.data = ...` and `resize_` do."""
     views = [q._view for q in operands]
     if not _any_stale(*views):

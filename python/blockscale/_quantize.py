@@ -5,7 +5,7 @@ from typing import Any
 
 from blockscale._arrays import Array, empty, export, export_factor, float_type_name, is_array, namespace
 from blockscale._library import library
-from blockscale._qtensor import QTensor, refuse_operand, views_of
+from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
 
 
 def quantize(
@@ -31,7 +31,7 @@ def quantize(
         counts: The valid rows of each batch, as int32 on `x`'s device, or as a list, which is copied there.
             Other rows are never read, and become zeros.
     """
-    source, tag = export("x", x), library.tag(format, scale_layout)
+    source, tag = export("x", x), tag_of(format, scale_layout, block)
     row_bytes, row_scales, batch_scales = library.quantized_sizes(source, tag)
     *batches, rows, _ = x.shape
 

@@ -1,35 +1,31 @@
 // A product goes one way: validate, plan, launch.
 #include "api/gemm.hpp"
 
-#include <vector>
-
+#include "api/batches.hpp"
 #include "api/hardware.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/parallel.hpp"
 #include "plan/validate.hpp"
 
 namespace blockscale {
-namespace {
-
-/// Makes each batch a product of its own, and leaves out those that have nothing to write.
-std::vector<Product> single_products(std::span<const Group> groups) {
-  std::vector<Product> products;
-  products.reserve(groups.size());
-  for (const Group& group : groups) {
-    if (plan::is_empty(group.out.shape)) continue;
-    for (std::int64_t batch = 0; batch < group.out.shape.batches; ++batch) products.push_back(product_of(group, batch));
-  }
-  return products;
-}
-
-}  // namespace
 
 GroupedGemm::GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options)
     : device_(device), options_(options) {
-  plan::validate_gemm(groups, options);
-  backend_ = plan::choose_backend(options.backend, hardware_of(device));
+  plan::validate_groups(groups, device);
+  choose_plan(groups);
+}
+
+GroupedGemm::GroupedGemm(const Group& product, int device, const GemmOptions& options)
+    : device_(device), options_(options) {
+  plan::validate_product(product, device);
+  choose_plan({&product, 1});
+}
+
+void GroupedGemm::choose_plan(std::span<const Group> groups) {
+  plan::validate_options(options_);
+  backend_ = plan::choose_backend(options_.backend, hardware_of(device_));
   passes_.products = single_products(groups);
-  if (backend_ == Backend::sm90) passes_ = plan::plan_passes(std::move(passes_.products), options);
+  if (backend_ == Backend::sm90) passes_ = plan::plan_passes(std::move(passes_.products), options_);
 }
 
 void GroupedGemm::run(const Context& context) const {
@@ -51,15 +47,15 @@ std::string GroupedGemm::explain() const {
 }
 
 void gemm(const Group& product, const Context& context, const GemmOptions& options) {
-  grouped_gemm({&product, 1}, context, options);
+  GroupedGemm(product, context.device, options).run(context);
 }
 
 std::size_t gemm_workspace(const Group& product, const Context& context, const GemmOptions& options) {
-  return grouped_gemm_workspace({&product, 1}, context, options);
+  return GroupedGemm(product, context.device, options).workspace_bytes();
 }
 
 std::string explain_gemm(const Group& product, const Context& context, const GemmOptions& options) {
-  return explain_grouped_gemm({&product, 1}, context, options);
+  return GroupedGemm(product, context.device, options).explain();
 }
 
 void grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {

@@ -10,6 +10,9 @@ class GroupedGemm {
  public:
   GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options);
 
+  /// Its errors name `a`, not `a[0]`.
+  GroupedGemm(const Group& product, int device, const GemmOptions& options);
+
   [[nodiscard]] std::size_t workspace_bytes() const { return passes_.workspace_bytes; }
   [[nodiscard]] std::string explain() const;
 
@@ -17,8 +20,10 @@ class GroupedGemm {
   void run(const Context& context) const;
 
  private:
+  void choose_plan(std::span<const Group> groups);
+
   int device_;
-  Backend backend_;
+  Backend backend_ = Backend::automatic;
   GemmOptions options_;
   plan::Passes passes_;  ///< On the CPU, only its products.
 };

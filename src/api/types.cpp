@@ -1,4 +1,5 @@
 // Sizes, views of gapless buffers, and names.
+#include "blockscale/quantize.hpp"
 #include "format/matrix.hpp"
 #include "plan/validate.hpp"
 
@@ -26,7 +27,8 @@ BasicQuantizedView<Byte, GlobalScale> gapless(Format format, const Shape& shape,
           shape,
           {codes.data(), storage.codes == CodeLayout::prepared ? 0 : code_bytes(format, row, storage),
            batch_stride("codes", codes, code_bytes(format, shape, storage))},
-          {scales.data(), layout == ScaleLayout::plain ? scale_bytes(format, layout, row, storage) : 0,
+          {scales.empty() ? nullptr : scales.data(),
+           layout == ScaleLayout::plain ? scale_bytes(format, layout, row, storage) : 0,
            batch_stride("scales", scales, scale_bytes(format, layout, shape, storage))},
           layout,
           global,

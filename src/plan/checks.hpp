@@ -54,6 +54,13 @@ void validate_quantized(const Argument& argument, const View& q) {
   validate_pointer(argument.dot("codes"), q.codes.data, 1, !is_empty(q.shape));
   const int scale_bytes = sizes_of(q.format).scale_bytes;
   validate_pointer(argument.dot("scales"), q.scales.data, scale_bytes, scale_bytes != 0 && !is_empty(q.shape));
+  if (scale_bytes == 0 && q.scales.data != nullptr) {
+    refuse(argument.dot("scales"), " is set; expected null, since ", name(q.format), " has only a global scale");
+  }
+  if (scale_bytes > 1 && (q.scales.row_stride % scale_bytes != 0 || q.scales.batch_stride % scale_bytes != 0)) {
+    refuse(argument.dot("scales"), " has strides of ", q.scales.row_stride, " and ", q.scales.batch_stride,
+           " bytes; expected multiples of ", scale_bytes);
+  }
 }
 
 inline void validate_factor(const Argument& argument, const Factor& factor) {

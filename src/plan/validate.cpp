@@ -7,6 +7,42 @@
 namespace blockscale::plan {
 namespace {
 
+void validate_activations(const Argument& argument, const Group& group, int device) {
+  const QuantizedView& a = group.a;
+  if (!group.dense_a) {
+    validate_operand(argument, a);
+    if (a.storage.codes == CodeLayout::prepared) refuse(argument, " is prepared; expected only b to be");
+    return;
+  }
+  if (a.codes.data != nullptr || a.global_scale.array.data != nullptr || a.global_scale.value != 1.0F) {
+    refuse(argument, " is set, and so is dense_a; expected only one of them");
+  }
+  validate_dense(argument, *group.dense_a, group.dense_a->shape);
+  if (group.dense_a->dtype == DType::float32 && device != kCpu) {
+    refuse(argument, " is float32 on ", device_name(device), "; expected bfloat16, float16 or a quantized matrix, ",
+           "since only the CPU multiplies float32 values");
+  }
+}
+
+void validate_weights(const Argument& argument, const QuantizedView& b, int device) {
+  constexpr int kTileAlignment = 16;
+  validate_operand(argument, b);
+  if (b.storage.codes != CodeLayout::prepared) return;
+  if (device == kCpu) refuse(argument, " is prepared for a GPU; expected packed codes on the CPU");
+  if (is_empty(b.shape)) return;
+  validate_pointer(argument.dot("codes"), b.codes.data, kTileAlignment, true);
+  if (b.shape.batches > 1 && b.codes.batch_stride % kTileAlignment != 0) {
+    refuse(argument.dot("codes"), " has a batch stride of ", b.codes.batch_stride, "; expected a multiple of ",
+           kTileAlignment);
+  }
+}
+
+void validate_vector(const Argument& argument, const VectorView& vector) {
+  if (vector.data == nullptr) return;
+  validate_enum(argument.dot("dtype"), vector.dtype);
+  validate_pointer(argument, vector.data, element_bytes(vector.dtype), true);
+}
+
 /// Outputs may interleave, so overlap is not checked in general. This finds the likely slip: one buffer given twice.
 void validate_distinct_outputs(std::span<const Group> groups) {
   std::vector<std::pair<const void*, std::int64_t>> starts;
@@ -56,29 +92,41 @@ void validate_shape(const Argument& argument, Format format, ScaleLayout layout,
   }
 }
 
-void validate_gemm(std::span<const Group> groups, const GemmOptions& options) {
+void validate_options(const GemmOptions& options) {
   validate_enum({"backend"}, options.backend);
   const TileHint& tile = options.tile;
   if ((tile.weight_rows != 0 && tile.weight_rows != 128 && tile.weight_rows != 256) || tile.tokens < 0) {
     refuse("tile is (", tile.weight_rows, ", ", tile.tokens, "); expected 0, 128 or 256 weight rows and tokens >= 0");
   }
-  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    const auto& [a, b, out, alpha, dense_a, bias, row_scale] = groups[i];
-    validate_operand({"a", i}, a);
-    validate_operand({"b", i}, b);
-    if (b.shape.cols != a.shape.cols) {
-      refuse(Argument{"b", i}, " has K = ", b.shape.cols, "; expected ", a.shape.cols, ", as in ", Argument{"a", i});
-    }
-    if (b.shape.batches != a.shape.batches) {
-      refuse(Argument{"b", i}, " has ", b.shape.batches, " batches; expected ", a.shape.batches, ", as in ",
-             Argument{"a", i});
-    }
-    validate_dense({"out", i}, out, {a.shape.rows, b.shape.rows, a.shape.batches});
-    validate_factor({"alpha", i}, alpha);
-    if (alpha.array.data != nullptr && alpha.array.row_stride != 0) {
-      refuse(Argument{"alpha", i}, " has a row stride of ", alpha.array.row_stride, "; expected 0: one value a batch");
-    }
+  if (options.expected_m < 0 || options.expected_m > kMaxExtent) {
+    refuse("expected_m is ", options.expected_m, "; expected a size from 0 to ", kMaxExtent);
   }
+}
+
+void validate_product(const Group& group, int device, std::int64_t index) {
+  const Argument a{"a", index};
+  const Argument b{"b", index};
+  validate_activations(a, group, device);
+  validate_weights(b, group.b, device);
+  const auto [m, k, batches] = shape_of_a(group);
+  const Shape& weights = group.b.shape;
+  if (weights.cols != k) refuse(b, " has K = ", weights.cols, "; expected ", k, ", as in ", a);
+  if (weights.batches != batches && weights.batches != 1) {
+    refuse(b, " has ", weights.batches, " batches; expected ", batches, ", as in ", a, batches == 1 ? "" : ", or 1");
+  }
+  validate_dense({"out", index}, group.out, {m, weights.rows, batches});
+  const Factor& alpha = group.alpha;
+  validate_factor({"alpha", index}, alpha);
+  if (alpha.array.data != nullptr && alpha.array.row_stride != 0) {
+    refuse(Argument{"alpha", index}, " has a row stride of ", alpha.array.row_stride,
+           "; expected 0: one value a batch");
+  }
+  validate_vector({"bias", index}, group.bias);
+  validate_vector({"row_scale", index}, group.row_scale);
+}
+
+void validate_groups(std::span<const Group> groups, int device) {
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) validate_product(groups[i], device, i);
   validate_distinct_outputs(groups);
 }
 

@@ -16,11 +16,18 @@ inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 40;
 void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape,
                     const Storage& storage = {});
 
-void validate_gemm(std::span<const Group> groups, const GemmOptions& options);
+void validate_options(const GemmOptions& options);
+
+/// Errors give the index, unless it is negative.
+void validate_product(const Group& group, int device, std::int64_t index = -1);
+
+void validate_groups(std::span<const Group> groups, int device);
 
 void validate_workspace(const Context& context, std::size_t needed, int alignment);
 
 void validate_extent(const Argument& argument, const Shape& shape);
+
+inline const Shape& shape_of_a(const Group& group) { return group.dense_a ? group.dense_a->shape : group.a.shape; }
 
 inline bool is_empty(const Shape& shape) { return shape.rows == 0 || shape.cols == 0 || shape.batches == 0; }
 

@@ -1,0 +1,190 @@
+// Dense and grouped products.
+#include <vector>
+
+#include "api/gemm.hpp"
+#include "plan/validate.hpp"
+#include "reader.hpp"
+
+namespace blockscale::python {
+namespace {
+
+/// What a call says apart from its arrays.
+struct Settings {
+  bool explain = false;
+  std::optional<DType> out_dtype;
+  GemmOptions options;
+};
+
+/// (whether only to explain, out_dtype, backend, tile rows, tile tokens, expected_m, batch_invariant), or None
+Settings read_settings(Reader& in) {
+  const ffi::AnyView explain = in.next();
+  if (explain == nullptr) return {};
+  const ffi::AnyView out_dtype = in.next();
+  return {explain.cast<bool>(),
+          out_dtype == nullptr ? std::nullopt : std::optional(parse<DType>({"out_dtype"}, out_dtype)),
+          {parse_or_default<Backend>({"backend"}, in.next()),
+           {in.next().cast<int>(), in.next().cast<int>()},
+           in.next().cast<std::int64_t>(),
+           in.next().cast<bool>()}};
+}
+
+bool is_quantized(ffi::AnyView operand) { return operand.as<HeldView>() != nullptr; }
+
+std::optional<Array> optional_array(Reader& in, const Argument& argument) {
+  const ffi::AnyView value = in.next();
+  return value == nullptr ? std::nullopt : std::optional(in.call.array(argument, value));
+}
+
+DenseOutput output(const Array& array, const Settings& settings) {
+  const DenseOutput out = dense(array);
+  if (settings.out_dtype && *settings.out_dtype != out.dtype) {
+    refuse_type(array.name, " has dtype ", name(out.dtype), "; expected ", name(*settings.out_dtype),
+                ", the out_dtype");
+  }
+  return out;
+}
+
+VectorView optional_vector(const std::optional<Array>& array, std::int64_t length, std::int64_t batches) {
+  return array ? vector_view(*array, length, batches) : VectorView{};
+}
+
+void run(const GroupedGemm& product, Call& call) { product.run(call.context(product.workspace_bytes())); }
+
+ffi::Any finish(const GroupedGemm& product, Call& call, const Settings& settings) {
+  if (settings.explain) return ffi::String(product.explain());
+  run(product, call);
+  return {};
+}
+
+/// `array` has a's leading dimensions, and `trailing` more.
+void expect_leading(const Array& array, const Array& a, int trailing) {
+  const auto leading = std::span(a.shape).first(a.ndim - 1);
+  if (array.ndim != a.ndim - 1 + trailing || !std::equal(leading.begin(), leading.end(), array.shape.begin())) {
+    refuse(array.name, " has shape ", array.shape_text(), "; expected ", tuple_text(leading),
+           trailing == 0 ? "" : " and then N", ", as in a");
+  }
+}
+
+/// Views the leading dimensions of a vector, or of an array of four or more, as batches of rows, as few as can be.
+void flatten(Array& a, Array& out, std::optional<Array>& row_scale) {
+  if (a.ndim == 0) refuse("a has shape (); expected (..., K)");
+  const int leading = a.ndim - 1;
+  if (leading == 0 && row_scale && row_scale->size() == 1) row_scale->ndim = 0;
+  expect_leading(out, a, 1);
+  if (row_scale) expect_leading(*row_scale, a, 0);
+  const auto split_at = [leading](const Array& array, int split) {
+    const std::optional<Array> rows = array.merged(split, leading);
+    return rows && split != 0 ? rows->merged(0, split) : rows;
+  };
+  for (int split = 0; split < std::max(leading, 1); ++split) {
+    const std::optional<Array> flat_a = split_at(a, split);
+    const std::optional<Array> flat_out = split_at(out, split);
+    const std::optional<Array> flat_scale = row_scale ? split_at(*row_scale, split) : std::nullopt;
+    if (!flat_a || !flat_out || (row_scale && !flat_scale)) continue;
+    a = *flat_a;
+    out = *flat_out;
+    row_scale = flat_scale;
+    return;
+  }
+  refuse("a has strides ", a.strides_text(), " and out has ", out.strides_text(),
+         row_scale ? concat(" and row_scale has ", row_scale->strides_text()) : "",
+         "; expected leading dimensions that can be viewed as (batches, rows) without a copy");
+}
+
+/// (a, b, out, alpha, bias, row_scale, then the settings). Those at the end that are None may be left out.
+ffi::Any gemm(Reader& in) {
+  Group group;
+  std::optional<Array> a;
+  if (is_quantized(in.peek())) {
+    group.a = in.held_view({"a"});
+  } else {
+    a = in.array({"a"});
+  }
+  group.b = in.held_view({"b"});
+  Array out = in.array({"out"});
+  const ffi::AnyView alpha = in.next();
+  const std::optional<Array> bias = optional_array(in, {"bias"});
+  std::optional<Array> row_scale = optional_array(in, {"row_scale"});
+  const Settings settings = read_settings(in);
+
+  const bool has_batches = !a || a->ndim == 2 || a->ndim == 3;
+  if (!has_batches) {
+    if (group.b.shape.batches != 1) {
+      refuse("b has shape ", group.b.shape, "; expected (N, K), since a has shape ", a->shape_text());
+    }
+    flatten(*a, out, row_scale);
+  }
+  if (a) group.dense_a = read_only(dense(*a));
+  const Shape& shape = plan::shape_of_a(group);
+  const std::int64_t batches = has_batches ? shape.batches : 1;
+  group.out = output(out, settings);
+  group.alpha = in.call.factor({"alpha"}, alpha, {1, 1, batches});
+  group.bias = optional_vector(bias, group.b.shape.rows, batches);
+  group.row_scale = optional_vector(row_scale, shape.rows, shape.batches);
+  return finish(GroupedGemm(group, in.call.device(), settings.options), in.call, settings);
+}
+
+/// (the settings, the group count, then every a, b, out, alpha, bias and row_scale). The last three may be left out.
+ffi::Any grouped_gemm(Reader& in) {
+  Settings settings = read_settings(in);
+  std::vector<Group> groups(in.next().cast<int>());
+  const auto read_each = [&](auto read) {
+    for (std::int64_t i = 0; i < std::ssize(groups) && !in.done(); ++i) read(groups[i], i);
+  };
+  read_each([&](Group& group, std::int64_t i) {
+    if (is_quantized(in.peek())) {
+      group.a = in.held_view({"a", i});
+    } else {
+      group.dense_a = read_only(dense(in.array({"a", i})));
+    }
+  });
+  read_each([&](Group& group, std::int64_t i) { group.b = in.held_view({"b", i}); });
+  read_each([&](Group& group, std::int64_t i) { group.out = output(in.array({"out", i}), settings); });
+  read_each([&](Group& group, std::int64_t i) {
+    group.alpha = in.call.factor({"alpha", i}, in.next(), {1, 1, plan::shape_of_a(group).batches});
+  });
+  read_each([&](Group& group, std::int64_t i) {
+    group.bias = optional_vector(optional_array(in, {"bias", i}), group.b.shape.rows, plan::shape_of_a(group).batches);
+  });
+  read_each([&](Group& group, std::int64_t i) {
+    const Shape& shape = plan::shape_of_a(group);
+    group.row_scale = optional_vector(optional_array(in, {"row_scale", i}), shape.rows, shape.batches);
+  });
+  if (groups.empty()) settings.options.backend = Backend::automatic;  // with no data there is no device for it to suit
+  return finish(GroupedGemm(groups, in.call.device(), settings.options), in.call, settings);
+}
+
+/// (a, b, c, sfa, sfb, M, N, K and L of each group), as the GPU MODE task lays them out
+ffi::Any gpumode(Reader& in) {
+  constexpr Encoding kEncoding{Format::nvfp4, ScaleLayout::interleaved};
+  std::vector<Group> groups;
+  for (std::int64_t i = 0; !in.done(); ++i) {
+    const Array a = in.array({"a", i}).batches_first();
+    const Array b = in.array({"b", i}).batches_first();
+    const DenseOutput c = dense(in.array({"c", i}).batches_first());
+    const Group& group = groups.emplace_back(Group{quantized(in.call, a, {"sfa", i}, in.next(), kEncoding),
+                                                   quantized(in.call, b, {"sfb", i}, in.next(), kEncoding), c});
+    if (group.b.shape.batches != group.a.shape.batches) {
+      refuse(b.name, " has L = ", group.b.shape.batches, "; expected ", group.a.shape.batches, ", as in ", a.name);
+    }
+    const std::array found{group.a.shape.rows, group.b.shape.rows, group.a.shape.cols, group.a.shape.batches};
+    for (std::size_t d = 0; d < found.size(); ++d) {
+      if (const auto stated = in.next().cast<std::int64_t>(); stated != found[d]) {
+        refuse(Argument{"problem_sizes", i}, " has ", "MNKL"[d], " = ", stated, "; expected ", found[d],
+               ", as in the tensors");
+      }
+    }
+  }
+  run(GroupedGemm(groups, in.call.device(), {}), in.call);
+  return {};
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
+BLOCKSCALE_BIND(gemm)
+BLOCKSCALE_BIND(grouped_gemm)
+BLOCKSCALE_BIND(gpumode)
+// NOLINTEND(bugprone-reserved-identifier)
+
+}  // namespace blockscale::python

@@ -1,0 +1,74 @@
+#include "api/batches.hpp"
+
+#include "plan/validate.hpp"
+
+namespace blockscale {
+namespace {
+
+/// Makes `row_stride` step through the rows of all batches, if one stride can.
+bool stack(std::int64_t& row_stride, std::int64_t batch_stride, std::int64_t rows) {
+  if (rows == 1) row_stride = batch_stride;
+  return batch_stride == rows * row_stride;
+}
+
+template <class Rows>
+bool stack(Rows& view, std::int64_t rows) {
+  return view.data == nullptr || stack(view.row_stride, view.batch_stride, rows);
+}
+
+bool stack_scales(QuantizedView& q) {
+  const std::int64_t rows = q.shape.rows;
+  if (q.scale_layout == ScaleLayout::interleaved) {
+    return rows % Interleaved::kRows == 0 && q.scales.batch_stride == scale_bytes(q.format, q.scale_layout, q.shape);
+  }
+  const int block_rows = sizes_of(q.format, q.storage).block_rows;
+  return rows % block_rows == 0 && stack(q.scales, rows / block_rows);
+}
+
+template <class View>
+bool is_shared(const View& view) {
+  return view.data == nullptr || view.batch_stride == 0;
+}
+
+/// The group as one batch of all its rows, if that is the same product.
+std::optional<Group> stacked(Group group) {
+  const auto [rows, n, batches] = group.out.shape;
+  QuantizedView& a = group.a;
+  const QuantizedView& b = group.b;
+  VectorView& row_scale = group.row_scale;
+  const bool shares_columns = is_shared(b.codes) && is_shared(b.scales) && is_shared(b.global_scale.array) &&
+                              is_shared(group.alpha.array) && is_shared(group.bias);
+  if (!shares_columns || rows * batches > plan::kMaxExtent) return std::nullopt;
+  const bool stacks_a = group.dense_a ? stack(*group.dense_a, rows)
+                                      : stack(a.codes, rows) && stack_scales(a) && stack(a.global_scale.array, rows);
+  const bool stacks_row_scale = row_scale.data == nullptr || stack(row_scale.stride, row_scale.batch_stride, rows);
+  if (!stacks_a || !stacks_row_scale || !stack(group.out, rows)) return std::nullopt;
+  (group.dense_a ? group.dense_a->shape : a.shape) = {rows * batches, b.shape.cols};
+  group.out.shape = {rows * batches, n};
+  return group;
+}
+
+void append_batches(Group group, std::vector<Product>& products) {
+  QuantizedView& b = group.b;
+  if (b.shape.batches == 1) b.codes.batch_stride = b.scales.batch_stride = b.global_scale.array.batch_stride = 0;
+  group = stacked(group).value_or(group);
+  for (std::int64_t batch = 0; batch < group.out.shape.batches; ++batch) products.push_back(product_of(group, batch));
+}
+
+}  // namespace
+
+std::vector<Product> single_products(std::span<const Group> groups) {
+  std::vector<Product> products;
+  products.reserve(groups.size());
+  for (const Group& group : groups) {
+    if (plan::is_empty(group.out.shape)) continue;
+    if (group.out.shape.batches == 1) {
+      products.push_back(product_of(group, 0));
+    } else {
+      append_batches(group, products);
+    }
+  }
+  return products;
+}
+
+}  // namespace blockscale
