@@ -1,5 +1,6 @@
 // Sizes, views of gapless buffers, and names.
 #include "blockscale/quantize.hpp"
+#include "blockscale/quantize.hpp"
 #include "format/matrix.hpp"
 #include "plan/validate.hpp"
 
