@@ -27,7 +27,12 @@ add_library(blockscale_objects OBJECT
   src/api/gemm.cpp
   src/api/quantize.cpp
   src/api/types.cpp
+  src/cpu/avx2/blocked.cpp
+  src/cpu/avx2/decode.cpp
+  src/cpu/avx2/store.cpp
+  src/cpu/avx2/streaming.cpp
   src/cpu/gemm.cpp
+  src/cpu/overflow.cpp
   src/cpu/parallel.cpp
   src/cpu/quantize.cpp
   src/cpu/reference_gemm.cpp

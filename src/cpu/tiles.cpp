@@ -3,35 +3,30 @@
 #include <vector>
 
 #include "cpu/parallel.hpp"
-#include "format/dense.hpp"
-#include "format/epilogue.hpp"
 
 namespace blockscale::cpu {
 
-void for_each_tile(std::span<const Product> products, int most_rows, int most_columns,
+void for_each_tile(std::span<const Product> products, const std::function<TileSize(const Product&)>& size_for,
                    const std::function<void(const Tile&)>& compute) {
+  std::vector<TileSize> sizes;
   std::vector<std::int64_t> starts{0};
   for (const Product& product : products) {
-    starts.push_back(starts.back() + ceil_div(product.a.rows, most_rows) * ceil_div(product.b.rows, most_columns));
+    const TileSize size = sizes.emplace_back(size_for(product));
+    starts.push_back(starts.back() +
+                     std::int64_t{ceil_div(product.a.rows, size.rows)} * ceil_div(product.b.rows, size.columns));
   }
   parallel_for(starts.back(), [&](std::int64_t index) {
     const auto start = std::ranges::upper_bound(starts, index) - 1;
     const Product& product = products[start - starts.begin()];
+    const TileSize size = sizes[start - starts.begin()];
     const Shape shape{product.a.rows, product.b.rows};
-    const std::int64_t strips = ceil_div(shape.rows, most_rows);
+    const std::int64_t strips = ceil_div(shape.rows, size.rows);
     const std::int64_t strip = (index - *start) % strips;
     const std::int64_t row = shape.rows * strip / strips;
-    const std::int64_t column = (index - *start) / strips * most_columns;
+    const std::int64_t column = (index - *start) / strips * size.columns;
     compute({product, row, column, static_cast<int>(shape.rows * (strip + 1) / strips - row),
-             static_cast<int>(std::min<std::int64_t>(most_columns, shape.cols - column))});
+             static_cast<int>(std::min<std::int64_t>(size.columns, shape.cols - column))});
   });
-}
-
-void store_tile(const Tile& tile, const float* sums, int stride) {
-  for (int r = 0; r < tile.rows; ++r, sums += stride) {
-    for (int c = 0; c < tile.columns; ++c)
-      tile.product.epilogue.store(tile.first_row + r, tile.first_column + c, sums[c]);
-  }
 }
 
 }  // namespace blockscale::cpu

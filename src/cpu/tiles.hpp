@@ -1,4 +1,4 @@
-// What the CPU kernels share: cutting products into tiles for the threads, and storing a tile's sums.
+// Cutting products into tiles for the threads.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,11 @@
 #include "format/product.hpp"
 
 namespace blockscale::cpu {
+
+struct TileSize {
+  int rows;
+  int columns;
+};
 
 struct Tile {
   const Product& product;
@@ -15,11 +20,9 @@ struct Tile {
   int columns;
 };
 
-/// Runs `compute` on every tile, in parallel. A product's rows are cut evenly.
-void for_each_tile(std::span<const Product> products, int most_rows, int most_columns,
+/// Runs `compute` on every tile, in parallel. A product's rows are cut evenly, into tiles no larger than `size_for`
+/// says.
+void for_each_tile(std::span<const Product> products, const std::function<TileSize(const Product&)>& size_for,
                    const std::function<void(const Tile&)>& compute);
-
-/// Scales, rounds and writes sums[row * stride + column].
-void store_tile(const Tile& tile, const float* sums, int stride);
 
 }  // namespace blockscale::cpu

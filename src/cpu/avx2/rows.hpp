@@ -1,0 +1,130 @@
+// Readers of one row of each kind, from a column that is a multiple of 128. Their columns count from there.
+//
+// A value that FP32 cannot hold is read as infinity or NaN, never as a wrong number; `redo_overflows` relies on that.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "cpu/avx2/codes.hpp"
+#include "format/matrix.hpp"
+
+namespace blockscale::cpu::avx2 {
+
+// Scales are read times 2^Exponent, which undoes the bias of their codes.
+
+template <class Scale, int Exponent>
+inline const std::array<float, 256> kScaleValues = []() noexcept {
+  std::array<float, 256> values{};
+  for (std::uint32_t byte = 0; byte < values.size(); ++byte) values[byte] = std::ldexp(Scale::decode(byte), Exponent);
+  return values;
+}();
+
+/// One byte a block. Either layout keeps a row's scales in groups of four.
+template <class F>
+class ByteScales {
+ public:
+  static constexpr int kBlock = F::kBlock;
+  static constexpr bool kShortBlocks = false;
+
+  ByteScales(const Matrix& matrix, std::int64_t row, std::int64_t column)
+      : bytes_(matrix.scale_at(row, column)),
+        group_stride_(matrix.interleaved ? Interleaved::kAtomBytes : Interleaved::kBlocks) {}
+
+  template <int Exponent>
+  [[nodiscard]] float at(std::size_t block) const {
+    const std::uint8_t byte = bytes_[block / Interleaved::kBlocks * group_stride_ + block % Interleaved::kBlocks];
+    return kScaleValues<typename F::Scale, Exponent>[byte];
+  }
+
+ private:
+  const std::uint8_t* bytes_;
+  std::size_t group_stride_;
+};
+
+class FloatScales {
+ public:
+  static constexpr int kBlock = Fp8Block::kBlock;
+  static constexpr bool kShortBlocks = true;
+
+  FloatScales(const Matrix& matrix, std::int64_t row, std::int64_t column) : bytes_(matrix.scale_at(row, column)) {}
+
+  /// NaN if the scale is so small that its product with a code would lose bits to underflow.
+  template <int Exponent>
+  [[nodiscard]] float at(std::size_t block) const {
+    constexpr float kLeastCode = 0x1p-9F;
+    const auto scale = load_item<float>(bytes_ + block * sizeof(float));
+    return scale * kLeastCode / kLeastCode == scale ? scale * (1 << Exponent) : std::numeric_limits<float>::quiet_NaN();
+  }
+
+ private:
+  const std::uint8_t* bytes_;
+};
+
+struct NoScales {
+  static constexpr int kBlock = kRun;
+  static constexpr bool kShortBlocks = false;
+
+  NoScales(const Matrix& /*matrix*/, std::int64_t /*row*/, std::int64_t /*column*/) {}
+
+  template <int Exponent>
+  [[nodiscard]] float at(std::size_t /*block*/) const {
+    return 1 << Exponent;
+  }
+};
+
+template <class CodesType, class Scales>
+struct QuantizedRow {
+  static constexpr int kBits = CodesType::kBits;
+  static constexpr int kBlock = Scales::kBlock;
+
+  const std::uint8_t* codes;
+  Scales scales;
+
+  QuantizedRow(const Matrix& matrix, std::int64_t row, std::int64_t column)
+      : codes(matrix.code_at(row, column)), scales(matrix, row, column) {}
+
+  /// Of the block that starts at column k, in a row that ends at `end`.
+  static std::size_t block_length(std::size_t k, std::size_t end) {
+    return Scales::kShortBlocks ? std::min<std::size_t>(kBlock, end - k) : kBlock;
+  }
+
+  /// What `run` needs for the block that holds column k.
+  [[nodiscard]] BLOCKSCALE_AVX2 __m256 factor(std::size_t k) const {
+    return _mm256_set1_ps(scales.template at<CodesType::kExponent>(k / kBlock));
+  }
+
+  [[nodiscard]] BLOCKSCALE_AVX2 Run run(std::size_t k, __m256 factor) const {
+    const __m256i halves = CodesType::halves(codes + k / 8 * kBits);
+    return {_mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), factor),
+            _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), factor)};
+  }
+};
+
+template <class F, int Bits = F::Element::kBits>
+using BlockRow = QuantizedRow<Codes<typename F::Element, Bits>, ByteScales<F>>;
+
+/// Calls `visit` with the std::type_identity of a quantized matrix's reader.
+template <class Visit>
+auto with_reader(const Matrix& matrix, Visit visit) {
+  using std::type_identity;
+  const bool bytes = matrix.bits == 8;
+  switch (matrix.kind) {
+    case Kind::nvfp4:
+      return visit(type_identity<BlockRow<Nvfp4>>{});
+    case Kind::mxfp4:
+      return visit(type_identity<BlockRow<Mx<E2M1>>>{});
+    case Kind::mxfp6_e2m3:
+      return bytes ? visit(type_identity<BlockRow<Mx<E2M3>, 8>>{}) : visit(type_identity<BlockRow<Mx<E2M3>>>{});
+    case Kind::mxfp6_e3m2:
+      return bytes ? visit(type_identity<BlockRow<Mx<E3M2>, 8>>{}) : visit(type_identity<BlockRow<Mx<E3M2>>>{});
+    case Kind::mxfp8:
+      return visit(type_identity<BlockRow<Mx<E4M3>>>{});
+    case Kind::fp8_block:
+      return visit(type_identity<QuantizedRow<Codes<E4M3>, FloatScales>>{});
+    default:
+      return visit(type_identity<QuantizedRow<Codes<E4M3>, NoScales>>{});
+  }
+}
+
+}  // namespace blockscale::cpu::avx2
