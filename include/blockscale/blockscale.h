@@ -20,7 +20,18 @@ enum { BS_PLAIN, BS_INTERLEAVED };
 enum { BS_CODES_PACKED, BS_CODES_BYTES, BS_CODES_PREPARED };
 enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16 };
 enum { BS_BACKEND_AUTO, BS_BACKEND_REFERENCE, BS_BACKEND_CPU, BS_BACKEND_SM90 };
-enum { BS_RULE_AUTO, BS_RULE_B12X, BS_RULE_TORCHAO, BS_RULE_MODELOPT };
+enum {
+  BS_RULE_AUTO,
+  BS_RULE_B12X,
+  BS_RULE_TORCHAO,
+  BS_RULE_MODELOPT,
+  BS_RULE_CEIL,
+  BS_RULE_FLOOR,
+  BS_RULE_ROWS,
+  BS_RULE_MOE,
+  BS_RULE_GLOBAL,
+  BS_RULE_POW2
+};
 enum { BS_SCALE_TENSOR, BS_SCALE_ROW, BS_SCALE_GIVEN, BS_SCALE_INVERSE };
 enum { BS_CPU = -1 };
 
@@ -70,7 +81,7 @@ typedef struct {
   bs_shape shape;
   bs_strided codes;
   bs_strided scales;
-  bs_factor global_scale; /* bs_quantize writes its array */
+  bs_factor global_scale; /* bs_quantize and bs_convert write its array */
   bs_storage storage;
 } bs_quantized;
 
@@ -127,6 +138,14 @@ BLOCKSCALE_EXPORT bs_status bs_quantize(const bs_dense* x, const bs_quantized* o
                                         const bs_quantize_options* options);
 BLOCKSCALE_EXPORT bs_status bs_quantize_workspace(bs_shape shape, const bs_quantize_options* options, size_t* bytes);
 BLOCKSCALE_EXPORT bs_status bs_dequantize(const bs_quantized* q, const bs_dense* out, const bs_context* context);
+
+BLOCKSCALE_EXPORT bs_status bs_convert(const bs_quantized* q, const bs_quantized* out, const bs_context* context);
+BLOCKSCALE_EXPORT bs_status bs_convert_workspace(const bs_quantized* q, int32_t format, size_t* bytes);
+
+/* Fills the buffer, and sets *prepared to a view of it. */
+BLOCKSCALE_EXPORT bs_status bs_prepare(const bs_quantized* q, void* buffer, size_t buffer_bytes,
+                                       const bs_context* context, bs_quantized* prepared);
+BLOCKSCALE_EXPORT bs_status bs_prepared_bytes(const bs_quantized* q, const bs_context* context, size_t* bytes);
 
 BLOCKSCALE_EXPORT bs_status bs_scale_bytes(int32_t format, int32_t scale_layout, bs_shape shape, int64_t* bytes);
 /* The same, and the codes' size, for a given storage. Null means the default. */

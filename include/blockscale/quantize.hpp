@@ -7,13 +7,20 @@ namespace blockscale {
 
 /// Whose rounding to reproduce. What any rule writes is decoded in the same way.
 enum class Rule : std::int32_t {
-  automatic,  ///< The format's default: b12x for NVFP4.
-  b12x,
+  automatic,  ///< b12x for NVFP4; ceil for MX, or global if it has a global scale; DeepGEMM's for FP8.
+  b12x,       ///< For NVFP4, like the next two.
   torchao,
   modelopt,
+  ceil,    ///< For MX, like the next four: the least scale under which nothing saturates.
+  floor,   ///< The OCP standard's, under which a block's largest elements may saturate.
+  rows,    ///< ceil, with a scale of 1 for a block of zeros.
+  moe,     ///< ceil, with scale byte 0 kept for blocks that come out as zeros.
+  global,  ///< moe, with a global scale and no negative zeros.
+  pow2,    ///< For FP8: raises each scale to a power of two.
 };
 
-/// Where the global scale comes from.
+/// Where the global scale comes from. NVFP4 and fp8 always have one, and fp8_block never does. An MX format has one if
+/// its output has a place for one.
 enum class GlobalScaleMode : std::int32_t {
   tensor,   ///< The largest finite magnitude of each batch.
   row,      ///< The largest finite magnitude of each row.
@@ -31,13 +38,15 @@ struct QuantizeOptions {
 
 /// Writes the codes, the scales (padding as zeros) and the global scale of `x`.
 /// `out.global_scale` needs a non-zero stride along rows, or batches, wherever the scale varies along them.
+/// It is null for fp8_block, and for MX without a global scale.
 BLOCKSCALE_EXPORT void quantize(const DenseView& x, const QuantizedOutput& out, const Context& context = {},
                                 const QuantizeOptions& options = {});
 
-/// The bytes of `Context::workspace`, aligned to 4, that quantizing matrices of `shape` needs.
+/// The bytes of `Context::workspace`, aligned to 4, that quantizing matrices of `shape` needs in any format.
+/// A call that derives no global scale for a whole tensor needs none.
 BLOCKSCALE_EXPORT std::size_t quantize_workspace(const Shape& shape, const QuantizeOptions& options = {});
 
-/// Writes (code * block scale) * global scale, rounded to FP32 and then to out's type.
+/// Writes the exact code * block scale * global scale, rounded to FP32 and then to out's type.
 BLOCKSCALE_EXPORT void dequantize(const QuantizedView& q, const DenseOutput& out, const Context& context = {});
 
 BLOCKSCALE_EXPORT std::string_view name(Rule rule);

@@ -2,14 +2,17 @@
 
 from blockscale._devices import Device, built_backends, devices, init
 from blockscale._library import library as _library
+from blockscale._prepare import Prepared, prepare
 from blockscale._products import explain_gemm, explain_grouped_gemm, gemm, grouped_gemm
 from blockscale._qtensor import QTensor
-from blockscale._quantize import dequantize, quantize
+from blockscale._quantize import convert, dequantize, quantize
 
 __all__ = [
     "Device",
+    "Prepared",
     "QTensor",
     "built_backends",
+    "convert",
     "dequantize",
     "devices",
     "explain_gemm",
@@ -17,6 +20,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "init",
+    "prepare",
     "quantize",
 ]
 __version__: str = str(_library.version())

@@ -86,7 +86,8 @@ def views_of(operands: Sequence[Any]) -> list[Any]:
     if not _any_stale(*views):
         return views
     for q in operands:
-        q.__post_init__()
+        if isinstance(q, QTensor):  # nothing else can reach a prepared buffer
+            q.__post_init__()
     return [q._view for q in operands]
 
 

@@ -1,10 +1,20 @@
-"""Conversions between dense and quantized matrices."""
+"""Conversions between dense and quantized matrices, and from one quantized form to another."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from blockscale._arrays import Array, empty, export, export_factor, float_type_name, is_array, namespace
+from blockscale._arrays import (
+    Array,
+    empty,
+    export,
+    export_factor,
+    export_optional,
+    float_type_name,
+    is_array,
+    namespace,
+)
 from blockscale._library import library
+from blockscale._prepare import Prepared
 from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
 
 
@@ -17,47 +27,60 @@ def quantize(
     scale_layout: str = "plain",
     block: tuple[int, int] | None = None,
     counts: Array | Sequence[int] | None = None,
+    packed: bool = True,
 ) -> QTensor:
     """Quantizes `x`, with the same bits on every device.
 
     Args:
-        x: `[rows, K]` or `[L, rows, K]`, in float32, float16 or bfloat16. K is a multiple of 16.
-        format: `"nvfp4"`.
-        global_scale: `"tensor"` (the default: from each batch's largest finite magnitude), `"row"`, or a value.
+        x: `[rows, K]` or `[L, rows, K]`, in float32, float16 or bfloat16. K is a multiple of 16, or for MX of 32.
+        format: `"nvfp4"`, `"mxfp4"`, `"mxfp6_e2m3"`, `"mxfp6_e3m2"`, `"mxfp8"`, `"fp8"` or `"fp8_block"`.
+        global_scale: `"tensor"` (from each batch's largest finite magnitude), `"row"`, or a value. nvfp4 and fp8
+            default to `"tensor"`. MX has none unless asked, and fp8_block never has one.
         inverse_global_scale: In place of that, a value that multiplies `x`. Its FP32 reciprocal is stored.
-        rule: Whose rounding to reproduce: `"b12x"` (the default), `"torchao"` or `"modelopt"`.
-        scale_layout: `"plain"` or `"interleaved"`.
-        block: The format fixes it, so only None is accepted.
+        rule: Whose rounding to reproduce. For nvfp4, `"b12x"` (the default), `"torchao"` or `"modelopt"`. For MX,
+            `"ceil"` (the default), `"floor"`, `"rows"`, `"moe"` or `"global"`, which a global scale implies. For the
+            FP8 formats, `"pow2"` raises each scale to a power of two.
+        scale_layout: `"plain"` or, for nvfp4 and MX, `"interleaved"`.
+        block: For fp8_block, `(1, 128)` or `(128, 128)`, the default.
         counts: The valid rows of each batch, as int32 on `x`'s device, or as a list, which is copied there.
             Other rows are never read, and become zeros.
+        packed: False gives FP6 codes a byte each.
     """
-    source, tag = export("x", x), tag_of(format, scale_layout, block)
-    row_bytes, row_scales, batch_scales = library.quantized_sizes(source, tag)
+    source, tag = export("x", x), tag_of(format, scale_layout, block, packed)
+    data, scales = _empty_parts(x, format, library.quantized_shapes(source, tag))
+    if global_scale is None and inverse_global_scale is None and format in ("nvfp4", "fp8"):
+        global_scale = "tensor"
+    mode, given, stored_shape = _global_scale_source(x, global_scale, inverse_global_scale)
+    stored = None if stored_shape is None else empty(x, stored_shape, "float32")
+    valid = export_optional("counts", counts if counts is None or is_array(counts) else _count_array(counts, x))
+    outputs = (export_optional("out", array) for array in (data, scales, stored))
+    library.quantize(source, rule, mode, given, valid, *outputs, tag)
+    return QTensor(data, scales, format, stored, scale_layout, block, packed)
+
+
+def _empty_parts(like: Array, format: str, shapes: Sequence[Sequence[int]]) -> tuple[Array, Array | None]:
+    """The data and the scales of a QTensor with the batches of `like`."""
+    data_shape, scales_shape = ((*like.shape[:-2], *shape) for shape in shapes)
+    scales = None if format == "fp8" else empty(like, scales_shape, "float32" if format == "fp8_block" else "uint8")
+    return empty(like, data_shape, "uint8"), scales
+
+
+def _global_scale_source(x: Array, scale: Any, inverse: Any) -> tuple[str, Any, tuple[int, ...] | None]:
+    """The library's mode, the factor that it is given, and the shape of what it stores, if anything."""
     *batches, rows, _ = x.shape
-
-    if inverse_global_scale is not None and global_scale is not None:
+    if inverse is not None and scale is not None:
         raise ValueError("global_scale and inverse_global_scale are both given; expected at most one")
-    if inverse_global_scale is not None:
-        mode, given = "inverse", export_factor("inverse_global_scale", inverse_global_scale)
-        stored_shape = tuple(getattr(inverse_global_scale, "shape", ()))
-    elif global_scale is not None and not isinstance(global_scale, str):
-        mode, given = "given", export_factor("global_scale", global_scale)
-        stored_shape = tuple(getattr(global_scale, "shape", ()))
-    elif global_scale == "row":
-        mode, given, stored_shape = "row", None, (*batches, rows)
-    elif global_scale in (None, "tensor"):
-        mode, given, stored_shape = "tensor", None, (*batches, 1) if batches else ()
-    else:
-        raise ValueError(f"global_scale is {global_scale!r}; expected 'tensor', 'row' or a value")
-
-    if counts is not None and not is_array(counts):
-        counts = _count_array(counts, x)
-    scales_shape = (*batches, rows, row_scales) if scale_layout == "plain" else (*batches, batch_scales)
-    data, scales = empty(x, (*batches, rows, row_bytes), "uint8"), empty(x, scales_shape, "uint8")
-    stored = empty(x, stored_shape, "float32")
-    valid = None if counts is None else export("counts", counts)
-    library.quantize(source, rule, mode, given, valid, *(export("out", array) for array in (data, scales, stored)), tag)
-    return QTensor(data, scales, format, stored, scale_layout, block)
+    if inverse is not None:
+        return "inverse", export_factor("inverse_global_scale", inverse), tuple(getattr(inverse, "shape", ()))
+    if scale is None:
+        return "tensor", None, None
+    if not isinstance(scale, str):
+        return "given", export_factor("global_scale", scale), tuple(getattr(scale, "shape", ()))
+    if scale == "row":
+        return "row", None, (*batches, rows)
+    if scale == "tensor":
+        return "tensor", None, (*batches, 1) if batches else ()
+    raise ValueError(f"global_scale is {scale!r}; expected 'tensor', 'row' or a value")
 
 
 def _count_array(counts: Any, x: Array) -> Array:
@@ -69,11 +92,37 @@ def _count_array(counts: Any, x: Array) -> Array:
     )
 
 
-def dequantize(q: QTensor, dtype: Any = None) -> Array:
-    """Returns (code * block scale) * global scale, as float32 unless `dtype` is float16 or bfloat16."""
+def dequantize(q: QTensor | Prepared, dtype: Any = None) -> Array:
+    """Returns the exact values rounded to float32, and then to `dtype` if that is float16 or bfloat16."""
+    if not isinstance(q, (QTensor, Prepared)):
+        raise refuse_operand("q", q)
+    (view,) = views_of([q])
+    like = q.data if isinstance(q, QTensor) else q._buffer
+    out = empty(like, q.shape, "float32" if dtype is None else float_type_name("dtype", dtype))
+    library.dequantize(view, export("out", out))
+    return out
+
+
+def convert(
+    q: QTensor, format: str | None = None, scale_layout: str | None = None, packed: bool | None = None
+) -> QTensor:
+    """Copies the codes and scales of `q` into another form, and shares its global scale. None keeps what `q` has.
+
+    Args:
+        q: In any format.
+        format: `"mxfp8"` if `q` is fp8_block. That loses nothing in a batch whose scales are all powers of two. Any
+            other batch is quantized again by the `"rows"` rule, with one scale for each of its blocks.
+        scale_layout: `"plain"` or, for nvfp4 and MX, `"interleaved"`.
+        packed: Whether FP6 codes take three bytes for four, or a byte each.
+    """
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
     (view,) = views_of([q])
-    out = empty(q.data, q.shape, "float32" if dtype is None else float_type_name("dtype", dtype))
-    library.dequantize(view, export("out", out))
-    return out
+    format = q.format if format is None else format
+    scale_layout = q.scale_layout if scale_layout is None else scale_layout
+    packed = q.packed if packed is None else packed
+    block = q.block if format == q.format else None
+    tag = tag_of(format, scale_layout, block, packed)
+    data, scales = _empty_parts(q.data, format, library.converted_shapes(view, tag))
+    library.convert(view, export("out", data), export_optional("out", scales), None, tag)
+    return QTensor(data, scales, format, q.global_scale, scale_layout, block, packed)

@@ -1,6 +1,5 @@
 // Sizes, views of gapless buffers, and names.
 #include "blockscale/quantize.hpp"
-#include "blockscale/quantize.hpp"
 #include "format/matrix.hpp"
 #include "plan/validate.hpp"
 
@@ -99,7 +98,9 @@ std::string_view name(DType dtype) { return pick(dtype, {"float32", "float16", "
 
 std::string_view name(Backend backend) { return pick(backend, {"auto", "reference", "cpu", "sm90"}); }
 
-std::string_view name(Rule rule) { return pick(rule, {"auto", "b12x", "torchao", "modelopt"}); }
+std::string_view name(Rule rule) {
+  return pick(rule, {"auto", "b12x", "torchao", "modelopt", "ceil", "floor", "rows", "moe", "global", "pow2"});
+}
 
 std::string_view name(GlobalScaleMode mode) { return pick(mode, {"tensor", "row", "given", "inverse"}); }
 

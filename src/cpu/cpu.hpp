@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/product.hpp"
-#include "format/quantizer.hpp"
+#include "format/sweeps.hpp"
 
 namespace blockscale::cpu {
 
@@ -15,8 +15,9 @@ bool has_avx2();
 /// The fastest kernel that this processor can run.
 void gemm(std::span<const Product> products, const GemmOptions& options);
 
+/// Its input is not empty.
 void quantize(const Quantizer& quantizer);
 
-void dequantize(const QuantizedView& q, const DenseOutput& out);
+void sweep(const Sweep& any);
 
 }  // namespace blockscale::cpu

@@ -1,6 +1,4 @@
-// Quantization and dequantization on the CPU: the shared block code, looped over rows on every thread.
-#include <atomic>
-
+// Quantizers and conversions on the CPU: the shared code of a run, looped over rows on every thread.
 #include "cpu/cpu.hpp"
 #include "cpu/parallel.hpp"
 
@@ -9,54 +7,103 @@ namespace {
 
 /// Calls visit(batch, row), giving each task enough rows to be worth its start.
 template <class Visit>
-void for_each_row(std::int64_t batches, const ScaleExtent& extent, Visit visit) {
-  const std::int64_t rows = batches * extent.rows;
-  const std::int64_t step = 2048 / (extent.blocks + 1) + 1;
+void for_each_row(const RunExtent& extent, Visit visit) {
+  const std::int64_t rows = extent.batches * extent.rows;
+  const std::int64_t step = 2048 / (extent.runs + 1) + 1;
   parallel_for(ceil_div(rows, step), [&](std::int64_t task) {
-    for (std::int64_t i = task * step; i < std::min(rows, (task + 1) * step); ++i)
-      visit(i / extent.rows, i % extent.rows);
+    for (std::int64_t i = task * step; i < std::min(rows, (task + 1) * step); ++i) {
+      visit(i / extent.rows, static_cast<int>(i % extent.rows));
+    }
   });
 }
 
+/// Rows and runs of one batch, each from the first up to the second.
+struct Region {
+  std::int64_t batch;
+  std::pair<int, int> rows;
+  std::pair<int, int> runs;
+};
+
 template <class In>
-void find_amax(const Quantizer& quantizer) {
-  const Shape& shape = quantizer.x.shape;
-  std::fill_n(quantizer.amax, quantize_workspace(shape, quantizer.options) / sizeof(float), 0);
-  for_each_row(shape.batches, {shape.rows, quantizer.blocks()}, [&](std::int64_t batch, std::int64_t row) {
-    if (row >= quantizer.valid_rows(batch)) return;
-    std::uint32_t largest = 0;
-    for (std::int64_t block = 0; block < quantizer.blocks(); ++block) {
-      largest = std::max(largest, quantizer.finite_amax<In>(batch, row, block));
+RunBits<In> read(const Quantizer& quantizer, std::int64_t batch, int row, int run) {
+  return load_item<RunBits<In>>(quantizer.source<In>(batch, row, run));
+}
+
+/// Of the part of a region that is valid.
+template <class In, bool Finite>
+float amax_of(const Quantizer& quantizer, const Region& region) {
+  float amax = 0;
+  for (int row = region.rows.first; row < std::min(region.rows.second, quantizer.valid_rows(region.batch)); ++row) {
+    for (int run = region.runs.first; run < std::min(region.runs.second, quantizer.runs()); ++run) {
+      const RunBits<In> bits = read<In>(quantizer, region.batch, row, run);
+      amax = larger_magnitude(amax, Finite ? finite_amax<In>(bits) : run_amax(widen_run<In>(bits)));
     }
-    const std::atomic_ref shared(*quantizer.amax_of(batch, row));
-    std::uint32_t seen = shared.load();
-    while (seen < largest && !shared.compare_exchange_weak(seen, largest)) {
+  }
+  return amax;
+}
+
+template <class In>
+float row_amax(const Quantizer& quantizer, std::int64_t batch, int row) {
+  return amax_of<In, true>(quantizer, {batch, {row, row + 1}, {0, quantizer.runs()}});
+}
+
+template <class In, class Rules>
+void quantize_block(const Quantizer& quantizer, const Rules& rules, const Region& block) {
+  const float amax = amax_of<In, Rules::kFiniteAmax>(quantizer, block);
+  for (int row = block.rows.first; row < block.rows.second; ++row) {
+    const RowWriter writer(quantizer.out, sizes_of(Rules::kFormat, quantizer.out.storage), block.batch, row);
+    for (int run = block.runs.first; run < block.runs.second; ++run) {
+      QuantizedRun result;
+      if (row < quantizer.valid_rows(block.batch) && run < quantizer.runs()) {
+        result = rules.quantize(widen_run<In>(read<In>(quantizer, block.batch, row, run)), amax);
+      }
+      writer.write_codes(run, result.codes);
+      writer.write_scale(run, result.scale);
     }
-  });
+  }
+}
+
+template <class In, class Rules>
+void quantize_blocks(const Quantizer& quantizer) {
+  constexpr int kRuns = sizes_of(Rules::kFormat).block / kRunLength;
+  const FormatSizes sizes = sizes_of(Rules::kFormat, quantizer.out.storage);
+  const RunExtent extent = scaled_runs_of(quantizer.out, sizes);
+  for_each_row({extent.batches, ceil_div(extent.rows, sizes.block_rows), extent.runs},
+               [&](std::int64_t batch, int band) {
+                 const int row = band * sizes.block_rows;
+                 const float amax = quantizer.by_row() ? row_amax<In>(quantizer, batch, row) : 0;
+                 const auto rules = quantizer.start_row<Rules>(batch, row, amax, true);
+                 for (int run = 0; run < extent.runs; run += kRuns) {
+                   quantize_block<In>(quantizer, rules, {batch, {row, row + sizes.block_rows}, {run, run + kRuns}});
+                 }
+               });
 }
 
 }  // namespace
 
 void quantize(const Quantizer& quantizer) {
-  const ScaleExtent extent = quantizer.extent();
   with_dtype(quantizer.x.dtype, [&]<class In>(In) {
-    if (quantizer.is_dynamic()) find_amax<In>(quantizer);
-    for_each_row(quantizer.x.shape.batches, extent, [&](std::int64_t batch, std::int64_t row) {
-      for (std::int64_t block = 0; block < extent.blocks; ++block) quantizer.write_block<In>(batch, row, block);
-    });
+    if (quantizer.by_tensor()) {
+      std::fill_n(quantizer.amax, quantizer.x.shape.batches, 0);
+      for_each_row(runs_of(quantizer.x.shape), [&](std::int64_t batch, int row) {
+        raise_to(quantizer.amax + batch, bits_as<std::uint32_t>(row_amax<In>(quantizer, batch, row)));
+      });
+    }
+    with_rules(quantizer.out.format,
+               [&]<class Rules>(std::type_identity<Rules>) { quantize_blocks<In, Rules>(quantizer); });
   });
-  const Shape scales = quantizer.global_scales();
-  for_each_row(scales.batches, {scales.rows, 0},
-               [&](std::int64_t batch, std::int64_t row) { quantizer.write_global_scale(batch, row); });
 }
 
-void dequantize(const QuantizedView& q, const DenseOutput& out) {
-  const ScaleExtent extent{q.shape.rows, q.shape.cols / Nvfp4::kBlock};
-  with_dtype(out.dtype, [&]<class Out>(Out) {
-    for_each_row(q.shape.batches, extent, [&](std::int64_t batch, std::int64_t row) {
-      for (std::int64_t block = 0; block < extent.blocks; ++block) dequantize_block<Out>(q, out, batch, row, block);
-    });
-  });
+void sweep(const Sweep& any) {
+  std::visit(
+      [](const auto& pass) {
+        const RunExtent extent = pass.extent();
+        if (extent.runs == 0) return;
+        for_each_row(extent, [&](std::int64_t batch, int row) {
+          for (int run = 0; run < extent.runs; ++run) pass(batch, row, run);
+        });
+      },
+      any);
 }
 
 }  // namespace blockscale::cpu

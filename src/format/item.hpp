@@ -24,7 +24,8 @@ __device__ __forceinline__ void store_word(void* to, uint4 word) {
 }
 
 template <class Item>
-using WordOf = std::conditional_t<sizeof(Item) % sizeof(uint4) == 0, uint4, uint2>;
+using WordOf = std::conditional_t<sizeof(Item) % sizeof(uint4) == 0, uint4,
+                                  std::conditional_t<sizeof(Item) % sizeof(uint2) == 0, uint2, std::uint32_t>>;
 
 template <class Item>
 using WordsOf = std::array<WordOf<Item>, sizeof(Item) / sizeof(WordOf<Item>)>;

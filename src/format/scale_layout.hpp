@@ -39,11 +39,4 @@ BLOCKSCALE_INLINE constexpr std::int64_t scale_offset(ScaleLayout layout, std::i
   return layout == ScaleLayout::plain ? row * row_stride + block : Interleaved::offset(row, block, blocks);
 }
 
-/// The scale of one block of a quantized view in format F.
-template <class F, class View>
-BLOCKSCALE_INLINE auto* scale_of(const View& q, std::int64_t row, std::int64_t block, std::int64_t batch = 0) {
-  return q.scales.data + batch * q.scales.batch_stride +
-         scale_offset(q.scale_layout, q.scales.row_stride, row, block, q.shape.cols / F::kBlock);
-}
-
 }  // namespace blockscale

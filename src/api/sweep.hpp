@@ -1,0 +1,17 @@
+// Runs a pass over quantized matrices where the context says.
+#pragma once
+
+#include "api/hardware.hpp"
+#include "cpu/cpu.hpp"
+
+namespace blockscale {
+
+inline void sweep(const Sweep& pass, const Context& context) {
+  if (context.device == kCpu) {
+    cpu::sweep(pass);
+  } else {
+    cuda::sweep(pass, context);
+  }
+}
+
+}  // namespace blockscale

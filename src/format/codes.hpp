@@ -1,0 +1,148 @@
+// The codes of one run: made from values, and moved to and from memory in each packing.
+#pragma once
+
+#include "format/item.hpp"
+#include "format/run.hpp"
+
+namespace blockscale {
+
+/// Lowest first. 4-bit codes fill two words, and all others take a byte each.
+using RunCodes = std::array<std::uint32_t, 4>;
+
+template <class Element>
+inline constexpr int kSlotBits = Element::kBits == 4 ? 4 : 8;
+
+/// The word of RunCodes that holds the values from `x` on.
+template <class Element>
+BLOCKSCALE_INLINE std::uint32_t encode_word(const float* x) {
+  std::uint32_t word = 0;
+  for (int i = 0; i < 32 / kSlotBits<Element>; ++i) word |= Element::encode(x[i]) << i * kSlotBits<Element>;
+  return word;
+}
+
+// The same bits in a few instructions. A NaN must have a clear sign, as those that a GPU computes have.
+#ifdef __CUDA_ARCH__
+/// Before rounding, the code of a magnitude m is min(2m, m + 2, m/2 + 4, 7). Adding 2^23 rounds each term.
+template <>
+BLOCKSCALE_INLINE std::uint32_t encode_word<E2M1>(const float* x) {
+  constexpr float kAnchor = 0x1p23F;
+  std::uint32_t magnitudes = 0;
+  std::uint32_t tops = 0;
+  for (int i = 7; i >= 0; --i) {
+    const float m = fabsf(x[i]);
+    const float code =
+        fminf(fminf(fmaf(m, 2, kAnchor), m + (kAnchor + 2)), fminf(fmaf(m, 0.5F, kAnchor + 4), kAnchor + 7));
+    magnitudes = magnitudes * 16 + (bits_as<std::uint32_t>(code) - bits_as<std::uint32_t>(+kAnchor));
+    tops = __funnelshift_l(bits_as<std::uint32_t>(x[i]), tops, 4);
+  }
+  return magnitudes | (tops & 0x88888888);
+}
+
+#if __CUDA_ARCH__ >= 890
+template <>
+BLOCKSCALE_INLINE std::uint32_t encode_word<E4M3>(const float* x) {
+  std::uint32_t word = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+
+__device__ __forceinline__ std::uint32_t encode_e5m2_word(const float* x) {
+  std::uint32_t word = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, %2, %1; cvt.rn.satfinite.e5m2x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+
+/// A 6-bit type is the bottom of the range of the 8-bit type that has the same mantissa, but for its sign's place.
+template <class Element>
+__device__ __forceinline__ std::uint32_t encode_6_bit_word(const float* x) {
+  constexpr bool kInE4M3 = std::is_same_v<Element, E2M3>;
+  std::array<float, 4> lowered;
+  for (int i = 0; i < 4; ++i) {
+    asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(lowered[i]) : "f"(x[i]), "f"(Element::largest()));
+    lowered[i] *= kInE4M3 ? 0x1p-6F : 0x1p-12F;
+  }
+  const std::uint32_t word = kInE4M3 ? encode_word<E4M3>(lowered.data()) : encode_e5m2_word(lowered.data());
+  return (word & 0x1F1F1F1F) | (word >> 2 & 0x20202020);
+}
+
+template <>
+BLOCKSCALE_INLINE std::uint32_t encode_word<E2M3>(const float* x) {
+  return encode_6_bit_word<E2M3>(x);
+}
+
+template <>
+BLOCKSCALE_INLINE std::uint32_t encode_word<E3M2>(const float* x) {
+  return encode_6_bit_word<E3M2>(x);
+}
+#endif
+#endif
+
+template <class Element>
+BLOCKSCALE_INLINE RunCodes encode_run(const RunValues& x) {
+  constexpr int kInWord = 32 / kSlotBits<Element>;
+  RunCodes codes{};
+  for (int i = 0; i < kRunLength / kInWord; ++i) codes[i] = encode_word<Element>(&x[i * kInWord]);
+  return codes;
+}
+
+template <class Element>
+BLOCKSCALE_INLINE RunValues decode_run(const RunCodes& codes) {
+  constexpr int kInWord = 32 / kSlotBits<Element>;
+  RunValues values;
+  for (int i = 0; i < kRunLength; ++i)
+    values[i] = Element::decode(codes[i / kInWord] >> i % kInWord * kSlotBits<Element>);
+  return values;
+}
+
+template <class Element>
+BLOCKSCALE_INLINE RunCodes without_negative_zeros(RunCodes codes) {
+  constexpr std::uint32_t kMagnitudes = 0xFFFFFFFF / ((1U << kSlotBits<Element>)-1) * (Element::kSign - 1);
+  // The sum carries into a code's sign unless its magnitude is 0.
+  for (std::uint32_t& word : codes) word &= ((word & kMagnitudes) + kMagnitudes) | kMagnitudes;
+  return codes;
+}
+
+using PackedFp6 = std::array<std::uint32_t, 3>;
+
+BLOCKSCALE_INLINE PackedFp6 pack_fp6(RunCodes codes) {
+  for (std::uint32_t& word : codes) {
+    word = (word & 0x003F003F) | (word >> 2 & 0x0FC00FC0);
+    word = (word & 0xFFF) | (word >> 4 & 0xFFF000);
+  }
+  return {codes[0] | codes[1] << 24, codes[1] >> 8 | codes[2] << 16, codes[2] >> 16 | codes[3] << 8};
+}
+
+BLOCKSCALE_INLINE RunCodes unpack_fp6(const PackedFp6& packed) {
+  RunCodes codes{packed[0], packed[0] >> 24 | packed[1] << 8, packed[1] >> 16 | packed[2] << 16, packed[2] >> 8};
+  for (std::uint32_t& word : codes) {
+    word = (word & 0xFFF) | (word << 4 & 0x0FFF0000);
+    word = (word & 0x003F003F) | (word << 2 & 0x3F003F00);
+  }
+  return codes;
+}
+
+/// `bits` is what a code takes in memory.
+BLOCKSCALE_INLINE RunCodes load_codes(const std::uint8_t* from, int bits) {
+  if (bits == 8) return load_item<RunCodes>(from);
+  if (bits == 6) return unpack_fp6(load_item<PackedFp6>(from));
+  const auto words = load_item<std::array<std::uint32_t, 2>>(from);
+  return {words[0], words[1]};
+}
+
+BLOCKSCALE_INLINE void store_codes(std::uint8_t* to, const RunCodes& codes, int bits) {
+  if (bits == 8) {
+    store_item(to, codes);
+  } else if (bits == 6) {
+    store_item(to, pack_fp6(codes));
+  } else {
+    store_item(to, std::array{codes[0], codes[1]});
+  }
+}
+
+}  // namespace blockscale

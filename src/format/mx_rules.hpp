@@ -1,0 +1,51 @@
+// How MX blocks are quantized.
+#pragma once
+
+#include "format/rules.hpp"
+
+namespace blockscale {
+
+template <Format MxFormat, class Element>
+class MxRules {
+ public:
+  static constexpr Format kFormat = MxFormat;
+  static constexpr bool kFiniteAmax = false;
+
+  BLOCKSCALE_INLINE static GlobalScale global_scale(float amax, Rule /*rule*/) {
+    return GlobalScale::from_inverse(E4M3::largest() * Element::largest() / std::max(amax, 1e-6F));
+  }
+
+  /// Only Rule::global has a global scale other than 1.
+  BLOCKSCALE_INLINE MxRules(Rule rule, const GlobalScale& global) : rule_(rule), global_(global.inverse) {}
+
+  [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(const RunValues& x, float amax) const {
+    const std::uint32_t byte = scale_byte(amax);
+    if (byte >= E8M0::kNan) return {{}, E8M0::kNan};
+    if (byte == 0 && rule_ == Rule::global) return {};
+    const float reciprocal = byte == 0 && rule_ == Rule::moe ? 0.0F : E8M0::decode(2 * E8M0::kBias - byte);
+    const RunCodes codes = encode_run<Element>(multiply_run(x, global_ * reciprocal));
+    return {rule_ == Rule::global ? without_negative_zeros<Element>(codes) : codes, byte};
+  }
+
+ private:
+  /// E8M0::kNan or more if the block is not finite.
+  [[nodiscard]] BLOCKSCALE_INLINE std::uint32_t scale_byte(float amax) const {
+    constexpr std::uint32_t kTopExponent = (Element::kLargest >> 23) - E8M0::kBias;
+    if (rule_ == Rule::global) return exponent_rounded_up(amax * global_ / Element::largest());
+    if (!is_finite(amax)) return E8M0::kNan;
+    if (rule_ == Rule::floor) return std::max(magnitude_bits(amax) >> 23, +kTopExponent) - kTopExponent;
+    if (rule_ == Rule::rows && amax == 0) return E8M0::kBias;
+    const float ratio = amax * (1.0F / Element::largest());
+    return rule_ != Rule::moe && ratio <= E8M0::decode(0) ? 0 : exponent_rounded_up(ratio);
+  }
+
+  Rule rule_;
+  float global_;
+};
+
+using Mxfp4Rules = MxRules<Format::mxfp4, E2M1>;
+using Mxfp6E2m3Rules = MxRules<Format::mxfp6_e2m3, E2M3>;
+using Mxfp6E3m2Rules = MxRules<Format::mxfp6_e3m2, E3M2>;
+using Mxfp8Rules = MxRules<Format::mxfp8, E4M3>;
+
+}  // namespace blockscale
