@@ -229,3 +229,7 @@ void quantize(const Quantizer& quantizer, const Context& context) {
 }
 
 }  // namespace blockscale::cuda
+
+// Until CMakeLists.txt lists it.
+#define kThreads kSweepThreads
+#include "cuda/common/sweep.cu"
