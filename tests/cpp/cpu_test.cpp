@@ -8,6 +8,7 @@
 #include <cmath>
 #include <random>
 
+#include "cpu/overflow.hpp"
 #include "format/item.hpp"
 
 #ifdef _OPENMP
@@ -162,8 +163,8 @@ std::vector<double> values_of(const Matrix& matrix) {
   return values;
 }
 
-/// Each element is within `tolerance` times the sum of its products' magnitudes, or is the same infinity or NaN.
-void expect_product(const Matrix& a, const Matrix& b, double tolerance = 0x1p-18) {
+/// Each element is within 2^-18 of the sum of its products' magnitudes, or is the same infinity or NaN.
+void expect_product(const Matrix& a, const Matrix& b) {
   const std::vector<float> out = multiply(a, b);
   const std::vector<double> left = values_of(a);
   const std::vector<double> right = values_of(b);
@@ -177,7 +178,7 @@ void expect_product(const Matrix& a, const Matrix& b, double tolerance = 0x1p-18
         magnitude += std::abs(term);
       }
       const float got = out[m * b.rows + n];
-      const bool right_number = got == static_cast<float>(sum) || std::abs(got - sum) <= tolerance * magnitude;
+      const bool right_number = got == static_cast<float>(sum) || std::abs(got - sum) <= 0x1p-18 * magnitude;
       ASSERT_TRUE(std::isnan(sum) ? std::isnan(got) : right_number)
           << got << " is not " << sum << " at " << m << ", " << n << " of " << a.rows << " by " << b.rows << " by "
           << a.cols;
@@ -207,30 +208,51 @@ TEST(Cpu, CrossesTheEdgesOfTilesAndStretches) {
     const Operand deep(type, 3, 4256);
     for (int m = 1; m <= 14; ++m) expect_product(Operand(type, m, 4256).matrix, deep.matrix);
     for (const int m : {2, 259}) {
-      for (const int k : {0, 32}) expect_product(Operand(type, m, k).matrix, Operand(type, 275, k).matrix);
+      for (const int k : {0, 32}) expect_product(Operand(type, m, k).matrix, Operand(type, 531, k).matrix);
+    }
+  }
+}
+
+/// Writes code k at column k, as far as the type's bits reach, but for those that are NaN.
+void count_codes(Operand& operand, int row) {
+  const Matrix& matrix = operand.matrix;
+  for (int col = 0; col < matrix.cols; col += 8) {
+    std::uint64_t codes = 0;
+    for (int i = 0; i < 8; ++i) {
+      const std::uint64_t code = (col + i) % 128 == 0x7F && matrix.kind >= Kind::mxfp8 ? 0 : col + i;
+      codes |= code % (1U << matrix.bits) << (i * matrix.bits);
+    }
+    for (int byte = 0; byte < matrix.bits; ++byte) {
+      operand.set_code<std::uint8_t>(row, col + ceil_div(8 * byte, matrix.bits), codes >> (8 * byte));
     }
   }
 }
 
 TEST(Cpu, DecodesEveryCodeWithEveryScaleExactly) {
-  constexpr int kCols = 64;
+  constexpr int kSize = 256;
+  Operand identity(kFloat32, kSize, kSize);
+  for (int i = 0; i < kSize * kSize; ++i) identity.set_code(i / kSize, i % kSize, i / kSize == i % kSize ? 1.0F : 0.0F);
   for (const Type& type : kQuantized) {
     SCOPED_TRACE(type);
-    // Row 256c + s has one byte of codes, c, under scale s. The rows of a pick one column each.
-    Operand b(type, 256 * 256, kCols);
-    for (int row = 0; row < b.matrix.rows; ++row) {
-      for (int col = 0; col < kCols; col += 8) {
-        for (int i = 0; i < 8; ++i) b.set_code<std::uint8_t>(row, col + i, 0);
+    Operand b(type, kSize, kSize);
+    for (int row = 0; row < kSize; ++row) {
+      count_codes(b, row);
+      for (int col = 0; col < kSize; col += 16) {
+        if (type.kind == Kind::fp8_block) b.set_scale(row, col, E8M0::decode(row));
+        if (!is_fp8(type.kind)) b.set_scale<std::uint8_t>(row, col, row);
       }
-      b.set_code<std::uint8_t>(row, 0, row / 256);
-      if (type.kind == Kind::fp8_block) b.set_scale(row, 0, E8M0::decode(row % 256));
-      if (!is_fp8(type.kind)) b.set_scale<std::uint8_t>(row, 0, row % 256);
     }
-    Operand a(kFloat32, 9, kCols);
-    for (int m = 0; m < a.matrix.rows; ++m) {
-      for (int k = 0; k < kCols; ++k) a.set_code(m, k, k == m ? 1.0F : 0.0F);
+    for (const int m : {8, kSize}) {
+      for (int first = 0; first < kSize; first += m) {
+        Matrix a = first_rows(identity.matrix, m);
+        a.codes = a.code_at(first, 0);
+        const std::vector<float> out = multiply(a, b.matrix);
+        for (int i = 0; i < m * kSize; ++i) {
+          const auto value = static_cast<float>(b.matrix.value(i % kSize, first + i / kSize));
+          ASSERT_TRUE(std::isnan(value) ? std::isnan(out[i]) : out[i] == value) << out[i] << " is not " << value;
+        }
+      }
     }
-    for (const int m : {2, 9}) expect_product(first_rows(a.matrix, m), b.matrix, 0);
   }
 }
 
@@ -287,9 +309,22 @@ TEST(Cpu, NanAndInfinityStayInTheirRowsAndColumns) {
     a.set_code(1, 95, std::nanf(""));
     a.set_code(2, 40, HUGE_VALF);
     b.set_code<std::uint8_t>(3, 70, 0xFF);
+    b.set_code<std::uint8_t>(4, 0, 0x7F);
     b.set_scale<std::uint8_t>(18, 32, E8M0::kNan);
     expect_product(a.matrix, b.matrix);
   }
+}
+
+TEST(Cpu, SumsThatANanExplainsAreNotRedone) {
+  Operand a(kFloat32, 2, 32);
+  Operand b({Kind::mxfp4, 4}, 2, 32);
+  a.set_code(0, 31, std::nanf(""));
+  b.set_scale<std::uint8_t>(0, 0, E8M0::kNan);
+  const float marked = std::nanf("77");
+  std::array sums{marked, marked, marked, marked};
+  cpu::redo_overflows({{a.matrix, b.matrix, {}}, 0, 0, 2, 2}, sums.data(), 2);
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(bits_as<std::uint32_t>(sums[i]), bits_as<std::uint32_t>(marked));
+  EXPECT_TRUE(std::isfinite(sums[3]));
 }
 
 TEST(Cpu, InvariantRowsDoNotDependOnM) {
@@ -321,7 +356,7 @@ TEST(Cpu, BitsDoNotDependOnTheThreads) {
 
 TEST(Cpu, EpilogueGivesTheBitsOfTheSharedOne) {
   constexpr int kRows = 70;
-  constexpr int kColumns = 299;
+  constexpr int kColumns = 555;
   constexpr int kStride = kColumns + 2;
   const Operand a({Kind::nvfp4, 4}, kRows, 16);
   const Operand b({Kind::nvfp4, 4}, kColumns, 16);

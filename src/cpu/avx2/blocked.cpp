@@ -9,7 +9,7 @@
 namespace blockscale::cpu::avx2 {
 namespace {
 
-static_assert(kDepth % kStretchAlignment == 0);
+static_assert(kDepth % kStep == 0);
 
 /// Rows of b that are transposed together.
 constexpr int kQuad = 4;
@@ -42,12 +42,11 @@ BLOCKSCALE_AVX2 void transpose(const float* from, int depth, float* to) {
 }
 
 /// Past b's last row the panel holds old values, whose sums are not stored.
-void decode_panel(const Matrix& b, std::int64_t first_row, Stretch stretch, Scratch& scratch) {
-  for (int half = 0; half < kPanel && first_row + half < b.rows; half += kLanes) {
-    const auto rows = static_cast<int>(std::min<std::int64_t>(kLanes, b.rows - first_row - half));
-    for (int r = 0; r < rows; ++r) prefetch_row(b, first_row + half + r + kPanel, stretch);
-    decode_rows(b, first_row + half, rows, stretch, scratch.weights.data(), kDepth);
-    transpose(scratch.weights.data(), stretch.length, &scratch.panel[half]);
+void decode_panel(const Stretch& b, std::int64_t first_row, Scratch& scratch) {
+  for (int half = 0; half < kPanel && first_row + half < b.matrix.rows; half += kLanes) {
+    const auto rows = static_cast<int>(std::min<std::int64_t>(kLanes, b.matrix.rows - first_row - half));
+    decode_rows(b, first_row + half, rows, scratch.weights.data(), kDepth);
+    transpose(scratch.weights.data(), b.length, &scratch.panel[half]);
   }
 }
 
@@ -58,13 +57,13 @@ void add_blocked(const Tile& tile, float* sums) {
   Scratch& scratch = *owner;
   const Product& product = tile.product;
   for (std::int64_t k = 0; k < product.a.cols; k += kDepth) {
-    const Stretch stretch{k, static_cast<int>(std::min<std::int64_t>(kDepth, product.a.cols - k))};
-    decode_rows(product.a, tile.first_row, tile.rows, stretch, scratch.rows.data(), kDepth);
+    const Stretch b(product.b, k, kDepth);
+    decode_rows({product.a, k, kDepth}, tile.first_row, tile.rows, scratch.rows.data(), kDepth);
     for (int column = 0; column < tile.columns; column += kPanel) {
-      decode_panel(product.b, tile.first_column + column, stretch, scratch);
+      decode_panel(b, tile.first_column + column, scratch);
       for (std::int64_t r = 0; r < tile.rows; r += kMicroRows) {
         kMicroKernels[std::min<std::int64_t>(kMicroRows, tile.rows - r) - 1](
-            &scratch.rows[r * kDepth], scratch.panel.data(), stretch.length, sums + r * kSumStride + column);
+            &scratch.rows[r * kDepth], scratch.panel.data(), b.length, sums + r * kSumStride + column);
       }
     }
   }

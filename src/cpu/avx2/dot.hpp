@@ -1,7 +1,6 @@
 // The streaming kernel's inner loop: a few rows of a by one row of b, decoded in registers. The lanes run along K.
 #pragma once
 
-#include "cpu/avx2/decode.hpp"
 #include "cpu/avx2/kernels.hpp"
 #include "cpu/avx2/nibbles.hpp"
 #include "cpu/avx2/rows.hpp"
@@ -12,10 +11,10 @@ namespace blockscale::cpu::avx2 {
 inline constexpr int kHeldValues = 4096;
 
 /// The longest stretch that leaves room for `rows` rows, and their stride.
-constexpr int streaming_depth(int rows) { return kHeldValues / rows / kStretchAlignment * kStretchAlignment; }
+constexpr int streaming_depth(int rows) { return kHeldValues / rows / kStep * kStep; }
 
 /// How many of a stretch's columns are read as Nibbles, and so must be in their order.
-constexpr int nibble_columns(int bits, int length) { return bits == 4 ? length - length % Nibbles::kCodes : 0; }
+constexpr int nibble_columns(int bits, int length) { return bits == 4 ? length - length % kStep : 0; }
 
 template <int Rows>
 class Dots {
@@ -26,18 +25,19 @@ class Dots {
     for (Run& sum : sums_) sum = {_mm256_setzero_ps(), _mm256_setzero_ps()};
   }
 
-  /// Adds Nibbles::kCodes columns. Scaling a block's sum takes fewer instructions than scaling its weights.
+  /// Adds the Nibbles at column k of a step that starts at `start`.
+  /// Scaling a block's sum takes fewer instructions than scaling its weights.
   template <class Row>
-  BLOCKSCALE_AVX2 void add_nibbles(const Row& row, std::size_t step) {
-    const std::size_t k = step * Nibbles::kCodes;
+  BLOCKSCALE_AVX2 void add_nibbles(const Row& row, std::size_t start, std::size_t k) {
     const Nibbles nibbles(row.codes + k / 2);
 #pragma GCC unroll 2
     for (int p = 0; p < Nibbles::kParts; ++p) {
       const Nibbles::Part weights = nibbles.part(p);
-      const __m256 scale = _mm256_blend_ps(run_scale(row, step, p), run_scale(row, step, p + Nibbles::kParts), 0xF0);
+      const __m256 scale =
+          _mm256_blend_ps(scale_at(row, k + p * kRun), scale_at(row, k + (p + Nibbles::kParts) * kRun), 0xF0);
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
-        const std::size_t first = k + p * Nibbles::kPartVectors * kLanes;
+        const std::size_t first = start + k + p * Nibbles::kPartVectors * kLanes;
         __m256 block = _mm256_mul_ps(value(r, first), weights.vectors[0]);
 #pragma GCC unroll 3
         for (int v = 1; v < Nibbles::kPartVectors; ++v) {
@@ -48,7 +48,7 @@ class Dots {
     }
   }
 
-  BLOCKSCALE_AVX2 void add_run(std::size_t k, const Run& weights) {
+  BLOCKSCALE_AVX2 void take(std::size_t k, const Run& weights) {
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       add(r, 0, value(r, k), weights.low);
@@ -72,9 +72,8 @@ class Dots {
   static constexpr bool kTwoChains = Rows <= 3;
 
   template <class Row>
-  BLOCKSCALE_AVX2 static __m256 run_scale(const Row& row, std::size_t step, int run) {
-    const std::size_t block = step * (Nibbles::kCodes / Row::kBlock) + run * kRun / Row::kBlock;
-    return _mm256_set1_ps(row.scales.template at<Nibbles::kExponent>(block));
+  BLOCKSCALE_AVX2 static __m256 scale_at(const Row& row, std::size_t k) {
+    return _mm256_set1_ps(row.scales.template at<Nibbles::kExponent>(k / Row::kBlock));
   }
 
   [[nodiscard]] BLOCKSCALE_AVX2 __m256 value(int row, std::size_t k) const {
@@ -92,23 +91,19 @@ class Dots {
 
 /// Adds the products of a stretch of one row of b. Meanwhile it asks for that stretch of a later row, at `later`.
 template <int Rows, class Row>
-[[gnu::flatten]] BLOCKSCALE_AVX2 void dot(const float* values, const Row row, const std::uint8_t* later, int length,
-                                          float* sums) {
+BLOCKSCALE_AVX2 void dot(const float* values, Row row, const std::uint8_t* later, std::size_t length, float* sums) {
   Dots<Rows> dots(values);
-  const std::size_t in_nibbles = nibble_columns(Row::kBits, length);
-  if constexpr (Row::kBits == 4) {
-    for (std::size_t step = 0; step < in_nibbles / Nibbles::kCodes; ++step) {
-      __builtin_prefetch(later + step * (Nibbles::kCodes / 2));
-      dots.add_nibbles(row, step);
+  std::size_t k = 0;
+  for (; k + kStep <= length; k += kStep, row.step(), later += Row::kStepBytes) {
+    for (int offset = 0; offset < Row::kStepBytes; offset += kLineBytes) __builtin_prefetch(later + offset);
+    if constexpr (Row::kBits == 4) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kStep; i += Nibbles::kCodes) dots.add_nibbles(row, k, i);
+    } else {
+      row.read_step(k, dots);
     }
   }
-  for (std::size_t k = in_nibbles; k < static_cast<std::size_t>(length); k += Row::kBlock) {
-    const __m256 factor = row.factor(k);
-    for (std::size_t i = 0; i < Row::block_length(k, length); i += kRun) {
-      __builtin_prefetch(later + (k + i) / 8 * Row::kBits);
-      dots.add_run(k + i, row.run(k + i, factor));
-    }
-  }
+  row.read_rest(k, length, dots);
   dots.finish(sums);
 }
 

@@ -9,7 +9,7 @@ namespace blockscale::cpu::avx2 {
 inline constexpr int kPanel = 16;
 
 /// The largest tiles that the kernels take.
-inline constexpr TileSize kBlockedTile{252, 256};
+inline constexpr TileSize kBlockedTile{252, 512};
 inline constexpr TileSize kStreamingTile{8, kBlockedTile.columns};
 
 /// Not a power of two, so that the rows of sums fall in different cache sets.

@@ -1,4 +1,4 @@
-// Readers of one row of each kind, from a column that is a multiple of 128. Their columns count from there.
+// Readers of one row of a stretch, for each format. They move a step at a time, and count columns from there.
 //
 // A value that FP32 cannot hold is read as infinity or NaN, never as a wrong number; `redo_overflows` relies on that.
 #pragma once
@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "cpu/avx2/codes.hpp"
-#include "format/matrix.hpp"
+#include "cpu/avx2/stretch.hpp"
 
 namespace blockscale::cpu::avx2 {
 
@@ -25,19 +25,22 @@ template <class F>
 class ByteScales {
  public:
   static constexpr int kBlock = F::kBlock;
-  static constexpr bool kShortBlocks = false;
 
-  ByteScales(const Matrix& matrix, std::int64_t row, std::int64_t column)
-      : bytes_(matrix.scale_at(row, column)),
-        group_stride_(matrix.interleaved ? Interleaved::kAtomBytes : Interleaved::kBlocks) {}
+  ByteScales(const Stretch& stretch, std::int64_t row)
+      : bytes_(stretch.scales(row)),
+        group_stride_(stretch.matrix.interleaved ? Interleaved::kAtomBytes : Interleaved::kBlocks) {}
 
   template <int Exponent>
   [[nodiscard]] float at(std::size_t block) const {
-    const std::uint8_t byte = bytes_[block / Interleaved::kBlocks * group_stride_ + block % Interleaved::kBlocks];
-    return kScaleValues<typename F::Scale, Exponent>[byte];
+    const std::size_t group = kGroups == 1 ? 0 : block / Interleaved::kBlocks;
+    return kScaleValues<typename F::Scale, Exponent>[bytes_[group * group_stride_ + block % Interleaved::kBlocks]];
   }
 
+  void step() { bytes_ += kGroups * group_stride_; }
+
  private:
+  static constexpr int kGroups = kStep / kBlock / Interleaved::kBlocks;  // in a step
+
   const std::uint8_t* bytes_;
   std::size_t group_stride_;
 };
@@ -45,48 +48,51 @@ class ByteScales {
 class FloatScales {
  public:
   static constexpr int kBlock = Fp8Block::kBlock;
-  static constexpr bool kShortBlocks = true;
 
-  FloatScales(const Matrix& matrix, std::int64_t row, std::int64_t column) : bytes_(matrix.scale_at(row, column)) {}
+  FloatScales(const Stretch& stretch, std::int64_t row) : bytes_(stretch.scales(row)) {}
 
   /// NaN if the scale is so small that its product with a code would lose bits to underflow.
   template <int Exponent>
-  [[nodiscard]] float at(std::size_t block) const {
+  [[nodiscard]] float at(std::size_t /*block*/) const {
+    static_assert(kBlock == kStep);
     constexpr float kLeastCode = 0x1p-9F;
-    const auto scale = load_item<float>(bytes_ + block * sizeof(float));
+    const auto scale = load_item<float>(bytes_);
     return scale * kLeastCode / kLeastCode == scale ? scale * (1 << Exponent) : std::numeric_limits<float>::quiet_NaN();
   }
+
+  void step() { bytes_ += sizeof(float); }
 
  private:
   const std::uint8_t* bytes_;
 };
 
 struct NoScales {
-  static constexpr int kBlock = kRun;
-  static constexpr bool kShortBlocks = false;
+  static constexpr int kBlock = kStep;
 
-  NoScales(const Matrix& /*matrix*/, std::int64_t /*row*/, std::int64_t /*column*/) {}
+  NoScales(const Stretch& /*stretch*/, std::int64_t /*row*/) {}
 
   template <int Exponent>
   [[nodiscard]] float at(std::size_t /*block*/) const {
     return 1 << Exponent;
   }
+
+  void step() {}
 };
 
 template <class CodesType, class Scales>
 struct QuantizedRow {
   static constexpr int kBits = CodesType::kBits;
   static constexpr int kBlock = Scales::kBlock;
+  static constexpr int kStepBytes = kStep / 8 * kBits;
 
   const std::uint8_t* codes;
   Scales scales;
 
-  QuantizedRow(const Matrix& matrix, std::int64_t row, std::int64_t column)
-      : codes(matrix.code_at(row, column)), scales(matrix, row, column) {}
+  QuantizedRow(const Stretch& stretch, std::int64_t row) : codes(stretch.codes(row)), scales(stretch, row) {}
 
-  /// Of the block that starts at column k, in a row that ends at `end`.
-  static std::size_t block_length(std::size_t k, std::size_t end) {
-    return Scales::kShortBlocks ? std::min<std::size_t>(kBlock, end - k) : kBlock;
+  void step() {
+    codes += kStepBytes;
+    scales.step();
   }
 
   /// What `run` needs for the block that holds column k.
@@ -98,6 +104,23 @@ struct QuantizedRow {
     const __m256i halves = CodesType::halves(codes + k / 8 * kBits);
     return {_mm256_mul_ps(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), factor),
             _mm256_mul_ps(_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)), factor)};
+  }
+
+  /// Calls sink.take(first + k, run) for each run of a whole step.
+  template <class Sink>
+  BLOCKSCALE_AVX2 void read_step(std::size_t first, Sink& sink) const {
+#pragma GCC unroll 8
+    for (std::size_t block = 0; block < kStep; block += kBlock) {
+      const __m256 block_factor = factor(block);
+#pragma GCC unroll 2
+      for (std::size_t k = 0; k < kBlock; k += kRun) sink.take(first + block + k, run(block + k, block_factor));
+    }
+  }
+
+  /// The same for a row's last step, which ends early.
+  template <class Sink>
+  BLOCKSCALE_AVX2 void read_rest(std::size_t first, std::size_t end, Sink& sink) const {
+    for (std::size_t k = 0; first + k < end; k += kRun) sink.take(first + k, run(k, factor(k)));
   }
 };
 

@@ -10,6 +10,7 @@
 namespace blockscale::cpu::avx2 {
 
 inline constexpr int kLanes = 8;
+inline constexpr int kLineBytes = 64;
 
 /// K is a multiple of this in every format, and no block of scales ends inside one.
 inline constexpr int kRun = 2 * kLanes;

@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 #include <utility>
 
+#include "cpu/avx2/decode.hpp"
 #include "cpu/avx2/dot.hpp"
 
 namespace blockscale::cpu::avx2 {
@@ -11,14 +12,13 @@ namespace {
 constexpr int kPrefetchBytes = 2048;
 
 template <int Rows, class Row>
-BLOCKSCALE_AVX2 void sweep(const Tile& tile, Stretch stretch, const float* values, float* sums) {
-  const Matrix b = tile.product.b;
-  const int ahead = ceil_div(kPrefetchBytes, stretch.length / 8 * Row::kBits);
+[[gnu::flatten]] BLOCKSCALE_AVX2 void sweep(const Tile& tile, const Stretch b, const float* values, float* sums) {
+  const int ahead = ceil_div(kPrefetchBytes, b.length / 8 * Row::kBits);
   for (int c = 0; c < tile.columns; ++c) {
     const std::int64_t row = tile.first_column + c;
-    const std::int64_t later = std::min<std::int64_t>(row + ahead, b.rows - 1);
-    if (b.scales != nullptr) __builtin_prefetch(b.scale_at(later, stretch.first));
-    dot<Rows>(values, Row(b, row, stretch.first), b.code_at(later, stretch.first), stretch.length, sums + c);
+    const std::int64_t later = std::min<std::int64_t>(row + ahead, b.matrix.rows - 1);
+    if (b.matrix.scales != nullptr) __builtin_prefetch(b.scales(later));
+    dot<Rows>(values, Row(b, row), b.codes(later), b.length, sums + c);
   }
 }
 
@@ -37,14 +37,14 @@ void add_streaming(const Tile& tile, float* sums) {
   const int depth = streaming_depth(tile.rows);
   alignas(64) std::array<float, kHeldValues> values;
   for (std::int64_t k = 0; k < product.a.cols; k += depth) {
-    const Stretch stretch{k, static_cast<int>(std::min<std::int64_t>(depth, product.a.cols - k))};
-    decode_rows(product.a, tile.first_row, tile.rows, stretch, values.data(), depth);
+    const Stretch b(product.b, k, depth);
+    decode_rows({product.a, k, depth}, tile.first_row, tile.rows, values.data(), depth);
     for (int r = 0; r < tile.rows; ++r) {
-      for (int i = 0; i < nibble_columns(product.b.bits, stretch.length); i += Nibbles::kCodes) {
+      for (int i = 0; i < nibble_columns(product.b.bits, b.length); i += Nibbles::kCodes) {
         Nibbles::reorder(&values[r * depth + i]);
       }
     }
-    sweep_columns(tile, stretch, values.data(), sums);
+    sweep_columns(tile, b, values.data(), sums);
   }
 }
 
