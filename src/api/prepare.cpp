@@ -21,7 +21,7 @@ QuantizedView prepare(const QuantizedView& q, std::span<std::byte> buffer, const
                          layout.bytes() != 0);
   require_support(context.device);
   const QuantizedOutput out = layout.in(buffer);
-  sweep(Rearrange{q, out}, context);
+  sweep(Rearrange{q, Destination(out)}, context);
   sweep(CopyGlobalScale{q.global_scale, out}, context);
   return as_view(out);
 }

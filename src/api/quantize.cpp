@@ -24,11 +24,11 @@ std::size_t quantize_workspace(const Shape& shape, const QuantizeOptions& option
 }
 
 void quantize(const DenseView& x, const QuantizedOutput& out, const Context& context, const QuantizeOptions& options) {
-  const Quantizer quantizer{x, out, plan::validate_quantize(x, out, context, options),
-                            reinterpret_cast<std::uint32_t*>(context.workspace.data())};
+  const QuantizeOptions filled = plan::validate_quantize(x, out, context, options);
+  const Quantizer quantizer{x, Destination(out), filled, reinterpret_cast<std::uint32_t*>(context.workspace.data())};
   require_support(context.device);
   if (plan::is_empty(x.shape)) {
-    sweep(scales_of_nothing(out, quantizer.options), context);
+    sweep(scales_of_nothing(out, filled), context);
   } else if (context.device == kCpu) {
     cpu::quantize(quantizer);
   } else {

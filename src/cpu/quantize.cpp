@@ -36,7 +36,7 @@ float amax_of(const Quantizer& quantizer, const Region& region) {
   for (int row = region.rows.first; row < std::min(region.rows.second, quantizer.valid_rows(region.batch)); ++row) {
     for (int run = region.runs.first; run < std::min(region.runs.second, quantizer.runs()); ++run) {
       const RunBits<In> bits = read<In>(quantizer, region.batch, row, run);
-      amax = larger_magnitude(amax, Finite ? finite_amax<In>(bits) : run_amax(widen_run<In>(bits)));
+      amax = larger_magnitude(amax, Finite ? finite_amax<In>(bits) : run_amax<In>(bits));
     }
   }
   return amax;
@@ -67,7 +67,7 @@ template <class In, class Rules>
 void quantize_blocks(const Quantizer& quantizer) {
   constexpr int kRuns = sizes_of(Rules::kFormat).block / kRunLength;
   const FormatSizes sizes = sizes_of(Rules::kFormat, quantizer.out.storage);
-  const RunExtent extent = scaled_runs_of(quantizer.out, sizes);
+  const RunExtent& extent = quantizer.out.scaled;
   for_each_row({extent.batches, ceil_div(extent.rows, sizes.block_rows), extent.runs},
                [&](std::int64_t batch, int band) {
                  const int row = band * sizes.block_rows;

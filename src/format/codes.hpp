@@ -22,7 +22,8 @@ BLOCKSCALE_INLINE std::uint32_t encode_word(const float* x) {
 
 // The same bits in a few instructions. A NaN must have a clear sign, as those that a GPU computes have.
 #ifdef __CUDA_ARCH__
-/// Before rounding, the code of a magnitude m is min(2m, m + 2, m/2 + 4, 7). Adding 2^23 rounds each term.
+/// Before rounding, the code of a magnitude m is the least of 2m, m + 2 and m/2 + 4, the last kept within 6 and 7.
+/// Adding 2^23 rounds each.
 template <>
 BLOCKSCALE_INLINE std::uint32_t encode_word<E2M1>(const float* x) {
   constexpr float kAnchor = 0x1p23F;
@@ -30,8 +31,8 @@ BLOCKSCALE_INLINE std::uint32_t encode_word<E2M1>(const float* x) {
   std::uint32_t tops = 0;
   for (int i = 7; i >= 0; --i) {
     const float m = fabsf(x[i]);
-    const float code =
-        fminf(fminf(fmaf(m, 2, kAnchor), m + (kAnchor + 2)), fminf(fmaf(m, 0.5F, kAnchor + 4), kAnchor + 7));
+    const float high = (kAnchor + 7) - __saturatef(fmaf(m, -0.5F, 3));
+    const float code = fminf(fminf(fmaf(m, 2, kAnchor), m + (kAnchor + 2)), high);
     magnitudes = magnitudes * 16 + (bits_as<std::uint32_t>(code) - bits_as<std::uint32_t>(+kAnchor));
     tops = __funnelshift_l(bits_as<std::uint32_t>(x[i]), tops, 4);
   }
@@ -89,6 +90,19 @@ BLOCKSCALE_INLINE RunCodes encode_run(const RunValues& x) {
   RunCodes codes{};
   for (int i = 0; i < kRunLength / kInWord; ++i) codes[i] = encode_word<Element>(&x[i * kInWord]);
   return codes;
+}
+
+/// The code of one value, and what that code stands for.
+BLOCKSCALE_INLINE std::pair<std::uint32_t, float> round_to_e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+  std::uint16_t code = 0;
+  std::uint32_t halves = 0;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(code) : "f"(x));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(code));
+  return {code, Float16::widen(halves & 0xFFFF)};
+#else
+  return {E4M3::encode(x), E4M3::decode(E4M3::encode(x))};
+#endif
 }
 
 template <class Element>

@@ -21,16 +21,12 @@ class Nvfp4Rules {
       : rule_(rule), global_(rule == Rule::b12x ? global.inverse : global.stored), reciprocal_(1.0F / global_) {}
 
   [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(RunValues x, float amax) const {
-    if (magnitude_bits(amax) > kFloatInfinity) return {{}, E4M3::kSign - 1};
-    const std::uint32_t byte = E4M3::encode(ideal_scale(amax));
-    const float scale = E4M3::decode(byte);
+    if (std::isnan(amax)) return {{}, E4M3::kSign - 1};
+    const auto [byte, scale] = round_to_e4m3(ideal_scale(amax));
     if (rule_ == Rule::b12x && scale == 0) return {{}, byte};
-    if (rule_ == Rule::modelopt) {
-      const float divisor = scale * global_;
-      for (float& value : x) value = value == 0 ? 0.0F : value / divisor + 0.0F;  // the sum turns -0 into +0
-    } else {
-      x = multiply_run(x, rule_ == Rule::b12x ? 1.0F / (scale * reciprocal_) : reciprocal_ / scale);
-    }
+    x = rule_ == Rule::modelopt
+            ? divide_run(x, scale * global_, amax)
+            : multiply_run(x, rule_ == Rule::b12x ? 1.0F / (scale * reciprocal_) : reciprocal_ / scale);
     const RunCodes codes = encode_run<E2M1>(x);
     return {rule_ == Rule::b12x ? without_negative_zeros<E2M1>(codes) : codes, byte};
   }

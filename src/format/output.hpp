@@ -13,56 +13,73 @@ struct RunExtent {
   int runs;
 };
 
-BLOCKSCALE_INLINE RunExtent runs_of(const Shape& shape) {
+inline RunExtent runs_of(const Shape& shape) {
   return {shape.batches, static_cast<int>(shape.rows), static_cast<int>(shape.cols) / kRunLength};
 }
 
 /// With the runs for which only interleaved scales have a place.
-BLOCKSCALE_INLINE RunExtent scaled_runs_of(const QuantizedOutput& out, const FormatSizes& sizes) {
+inline RunExtent scaled_runs_of(const QuantizedOutput& out) {
   const RunExtent extent = runs_of(out.shape);
   if (out.scale_layout == ScaleLayout::plain) return extent;
   return {extent.batches, round_up(extent.rows, Interleaved::kRows),
-          round_up(extent.runs, Interleaved::kBlocks * sizes.block / kRunLength)};
+          round_up(extent.runs, Interleaved::kBlocks * sizes_of(out.format).block / kRunLength)};
 }
 
 /// The rows and batches for which an output holds a global scale.
-BLOCKSCALE_INLINE Shape global_scales_of(const QuantizedOutput& out) {
+inline Shape global_scales_of(const QuantizedOutput& out) {
   return {out.global_scale.row_stride != 0 ? out.shape.rows : 1, 1,
           out.global_scale.batch_stride != 0 ? out.shape.batches : 1};
 }
 
-BLOCKSCALE_INLINE bool has_global_scale_at(const QuantizedOutput& out, std::int64_t batch, int row) {
-  const Shape scales = global_scales_of(out);
-  return out.global_scale.data != nullptr && row < scales.rows && batch < scales.batches;
-}
+/// An output, with what every thread would otherwise work out from it.
+struct Destination : QuantizedOutput {
+  RunExtent filled;
+  RunExtent scaled;
+  std::int64_t band_stride;  ///< Of interleaved scales: the bytes of 128 rows.
+  unsigned atom_gap;         ///< The bytes of other rows that follow each four scales of one.
+
+  explicit Destination(const QuantizedOutput& out)
+      : QuantizedOutput(out),
+        filled(runs_of(shape)),
+        scaled(scaled_runs_of(out)),
+        band_stride(Interleaved::offset<std::int64_t>(Interleaved::kRows, 0, shape.cols / sizes_of(format).block)),
+        atom_gap(scale_layout == ScaleLayout::plain ? 0 : Interleaved::kAtomBytes - Interleaved::kBlocks) {}
+
+  /// Of the first in a row of scales.
+  [[nodiscard]] BLOCKSCALE_INLINE std::int64_t scale_offset(unsigned row) const {
+    if (scale_layout == ScaleLayout::plain) return row * scales.row_stride;
+    return row / Interleaved::kRows * band_stride + Interleaved::offset(row % Interleaved::kRows, 0U, 0U);
+  }
+
+  /// Every row may ask, but only one of those that share a global scale stores it.
+  BLOCKSCALE_INLINE void write_global_scale(std::int64_t batch, int row, float value) const {
+    const bool is_first = (row == 0 || global_scale.row_stride != 0) && (batch == 0 || global_scale.batch_stride != 0);
+    if (is_first && global_scale.data != nullptr) *row_of(global_scale, row, batch) = value;
+  }
+};
 
 /// Writes the runs of one row, which may be one of padding. What has no place in the output is left out.
 class RowWriter {
  public:
-  BLOCKSCALE_INLINE RowWriter(const QuantizedOutput& out, const FormatSizes& sizes, std::int64_t batch, int row)
-      : sizes_(sizes) {
-    const RunExtent filled = runs_of(out.shape);
-    const RunExtent scaled = scaled_runs_of(out, sizes);
-    if (row < filled.rows) {
-      codes_ = row_of(out.codes, row, batch);
-      coded_runs_ = filled.runs;
-    }
-    if (row < scaled.rows && sizes.scale_bytes != 0 && row % sizes.block_rows == 0) {
-      const std::int64_t blocks = static_cast<int>(out.shape.cols) / sizes.block;
-      scales_ = row_of(out.scales, 0, batch) +
-                scale_offset(out.scale_layout, out.scales.row_stride, row / sizes.block_rows, 0, blocks);
-      scaled_runs_ = scaled.runs;
-      atom_gap_ = out.scale_layout == ScaleLayout::plain ? 0 : Interleaved::kAtomBytes - Interleaved::kBlocks;
-    }
-  }
+  /// `sizes` are the output's. A kernel passes constants.
+  BLOCKSCALE_INLINE RowWriter(const Destination& out, const FormatSizes& sizes, std::int64_t batch, int row)
+      : sizes_(sizes),
+        codes_(row_of(out.codes, row, batch)),
+        scales_(sizes.scale_bytes == 0 ? nullptr
+                                       : row_of(out.scales, 0, batch) + out.scale_offset(row / sizes.block_rows)),
+        coded_runs_(row < out.filled.rows ? out.filled.runs : 0),
+        scaled_runs_(row < out.scaled.rows && sizes.scale_bytes != 0 && row % sizes.block_rows == 0 ? out.scaled.runs
+                                                                                                    : 0),
+        atom_gap_(out.atom_gap) {}
 
   /// For row-major codes.
-  BLOCKSCALE_INLINE void write_codes(int run, const RunCodes& codes) const {
-    if (run < coded_runs_) store_codes(codes_ + run * (kRunLength * sizes_.bits / 8), codes, sizes_.bits);
+  BLOCKSCALE_INLINE void write_codes(unsigned run, const RunCodes& codes) const {
+    if (run < coded_runs_)
+      store_codes(codes_ + std::uint64_t{run} * (kRunLength * sizes_.bits / 8), codes, sizes_.bits);
   }
 
   /// A block's first run stores its scale.
-  BLOCKSCALE_INLINE void write_scale(int run, std::uint32_t bits) const {
+  BLOCKSCALE_INLINE void write_scale(unsigned run, std::uint32_t bits) const {
     const unsigned runs_in_block = sizes_.block / kRunLength;
     if (run >= scaled_runs_ || run % runs_in_block != 0) return;
     const unsigned block = run / runs_in_block;
@@ -75,11 +92,11 @@ class RowWriter {
 
  private:
   FormatSizes sizes_;
-  std::uint8_t* codes_ = nullptr;
-  std::uint8_t* scales_ = nullptr;
-  int coded_runs_ = 0;
-  int scaled_runs_ = 0;
-  unsigned atom_gap_ = 0;  ///< The bytes of other rows that follow each four scales.
+  std::uint8_t* codes_;
+  std::uint8_t* scales_;
+  unsigned coded_runs_;
+  unsigned scaled_runs_;
+  unsigned atom_gap_;
 };
 
 }  // namespace blockscale

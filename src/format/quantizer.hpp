@@ -31,18 +31,17 @@ void with_rules(Format format, Visit visit) {
 
 struct Quantizer {
   DenseView x;
-  QuantizedOutput out;
+  Destination out;
   QuantizeOptions options;  ///< With the format's defaults filled in. Having no global scale is being given 1.
   std::uint32_t* amax;      ///< The workspace: the bits of each batch's largest finite magnitude.
 
   [[nodiscard]] BLOCKSCALE_INLINE bool by_tensor() const { return options.global_scale == GlobalScaleMode::tensor; }
   [[nodiscard]] BLOCKSCALE_INLINE bool by_row() const { return options.global_scale == GlobalScaleMode::row; }
 
-  [[nodiscard]] BLOCKSCALE_INLINE int runs() const { return static_cast<int>(x.shape.cols) / kRunLength; }
+  [[nodiscard]] BLOCKSCALE_INLINE int runs() const { return out.filled.runs; }
 
   [[nodiscard]] BLOCKSCALE_INLINE int valid_rows(std::int64_t batch) const {
-    const auto rows = static_cast<int>(x.shape.rows);
-    return options.counts == nullptr ? rows : std::min(options.counts[batch], rows);
+    return options.counts == nullptr ? out.filled.rows : std::min(options.counts[batch], out.filled.rows);
   }
 
   template <class In>
@@ -62,9 +61,10 @@ struct Quantizer {
   /// The rules of a row, which may be one of padding. One caller for each row `stores` its global scale.
   template <class Rules>
   [[nodiscard]] BLOCKSCALE_INLINE Rules start_row(std::int64_t batch, int row, float row_amax, bool stores) const {
-    if (row >= x.shape.rows) return {options.rule, {}};
-    const GlobalScale global = global_scale<Rules>(batch, row, by_tensor() ? bits_as<float>(amax[batch]) : row_amax);
-    if (stores && has_global_scale_at(out, batch, row)) *row_of(out.global_scale, row, batch) = global.stored;
+    if (row >= out.filled.rows) return {options.rule, {}};
+    const GlobalScale global =
+        global_scale<Rules>(batch, row, by_tensor() ? bits_as<float>(std::uint32_t{amax[batch]}) : row_amax);
+    if (stores) out.write_global_scale(batch, row, global.stored);
     return {options.rule, global};
   }
 };

@@ -57,10 +57,10 @@ struct Dequantize {
 /// Copies codes and block scales into other layouts of the same format, and zeroes the padding.
 struct Rearrange {
   QuantizedView q;
-  QuantizedOutput out;
+  Destination out;
 
   [[nodiscard]] RunExtent extent() const {
-    const RunExtent scaled = scaled_runs_of(out, sizes_of(out.format));
+    const RunExtent& scaled = out.scaled;
     if (out.storage.codes != CodeLayout::prepared) return scaled;
     return {scaled.batches, round_up(scaled.rows, Tiled::kRows), round_up(scaled.runs, Tiled::kCols / kRunLength)};
   }
@@ -110,7 +110,6 @@ struct CopyGlobalScale {
 /// What the two passes from fp8_block to MXFP8 share.
 struct BlockToMx {
   QuantizedView q;
-  QuantizedOutput out;
   std::uint32_t* notes;  ///< The workspace. For each batch: whether it must be quantized again, then each block's amax.
 
   [[nodiscard]] BLOCKSCALE_INLINE std::int64_t blocks_across() const {
@@ -156,7 +155,9 @@ struct SurveyBlocks : BlockToMx {
 };
 
 struct WriteAsMx : BlockToMx {
-  [[nodiscard]] RunExtent extent() const { return scaled_runs_of(out, sizes_of(Format::mxfp8)); }
+  Destination out;
+
+  [[nodiscard]] RunExtent extent() const { return out.scaled; }
 
   BLOCKSCALE_INLINE void operator()(std::int64_t batch, int row, int run) const {
     const Matrix from = matrix_of(q, batch);

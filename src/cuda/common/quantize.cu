@@ -5,6 +5,7 @@
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/sweep.hpp"
 #include "cuda/cuda.hpp"
+#include "format/sweeps.hpp"
 
 namespace blockscale::cuda {
 namespace {
@@ -47,7 +48,7 @@ class HeldRuns {
         runs_(row() < quantizer.valid_rows(batch) ? quantizer.runs() : 0) {}
 
   __device__ static int row() { return blockIdx.x * blockDim.y + threadIdx.y; }
-  __device__ static int run(int piece, int i) { return (piece * kHeldRuns + i) * blockDim.x + threadIdx.x; }
+  __device__ static unsigned run(int piece, int i) { return (piece * kHeldRuns + i) * blockDim.x + threadIdx.x; }
 
   /// Runs that are not valid are held as zeros.
   __device__ void load(int piece) {
@@ -74,13 +75,14 @@ class HeldRuns {
   /// The amax of the block, of one row, that a held run is part of. Every thread must call it.
   template <class Rules>
   [[nodiscard]] __device__ float block_amax(int i) const {
-    const float amax = Rules::kFiniteAmax ? blockscale::finite_amax<In>(bits(i)) : run_amax(widen_run<In>(bits(i)));
+    if (Rules::kFormat == Format::fp8) return 0;  // it has no blocks
+    const float amax = Rules::kFiniteAmax ? blockscale::finite_amax<In>(bits(i)) : run_amax<In>(bits(i));
     return warp_amax(amax, sizes_of(Rules::kFormat).block / kRunLength);
   }
 
   template <class Rules>
   __device__ void write(int piece, int i, const Rules& rules, float amax, const RowWriter& writer) const {
-    const int at = run(piece, i);
+    const unsigned at = run(piece, i);
     const QuantizedRun result = at < runs_ ? rules.quantize(widen_run<In>(bits(i)), amax) : QuantizedRun{};
     writer.write_codes(at, result.codes);
     writer.write_scale(at, result.scale);
@@ -96,74 +98,79 @@ class HeldRuns {
   __device__ void each_valid(int piece, Load load) {
 #pragma unroll
     for (int i = 0; i < kHeldRuns; ++i) {
-      if (run(piece, i) < runs_) load(words_[i], source_ + run(piece, i) * kRunLength);
+      if (run(piece, i) < runs_) load(words_[i], source_ + std::uint64_t{run(piece, i)} * kRunLength);
     }
   }
 
   const Bits* source_;
-  int runs_;
+  unsigned runs_;
   std::array<Words, kHeldRuns> words_;
 };
 
 // In every kernel, blockIdx.x goes over rows, y over the pieces of a row and z over batches.
+struct Launch {
+  int first_batch;
+  int pieces;
+
+  [[nodiscard]] __device__ unsigned batch() const { return first_batch + blockIdx.z; }
+};
 
 template <class In>
 __global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(const __grid_constant__ Quantizer quantizer,
-                                                                            int pieces) {
-  for (std::int64_t batch = blockIdx.z; batch < quantizer.x.shape.batches; batch += gridDim.z) {
-    HeldRuns<In> held(quantizer, batch);
-    float amax = 0;
-    for (int piece = blockIdx.y; piece < pieces; piece += gridDim.y) {
-      held.load(piece);
-      amax = fmaxf(amax, held.finite_amax());
-    }
-    amax = group_amax(amax, kThreads);
-    if (threadIdx.x == 0 && threadIdx.y == 0) raise_to(quantizer.amax + batch, bits_as<std::uint32_t>(amax));
+                                                                            Launch launch) {
+  HeldRuns<In> held(quantizer, launch.batch());
+  float amax = 0;
+  for (int piece = blockIdx.y; piece < launch.pieces; piece += gridDim.y) {
+    held.load(piece);
+    amax = fmaxf(amax, held.finite_amax());
   }
+  amax = group_amax(amax, kThreads);
+  if (threadIdx.x == 0 && threadIdx.y == 0) raise_to(quantizer.amax + launch.batch(), bits_as<std::uint32_t>(amax));
 }
 
 /// For blocks of one row. If each row has its own global scale, gridDim.y is 1.
 template <class In, class Rules>
 __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const __grid_constant__ Quantizer quantizer,
-                                                                         int pieces) {
-  const FormatSizes sizes = sizes_of(Rules::kFormat, {quantizer.out.storage.codes, 1});
-  for (std::int64_t batch = blockIdx.z; batch < quantizer.x.shape.batches; batch += gridDim.z) {
-    HeldRuns<In> held(quantizer, batch);
-    float row_amax = 0;
-    // Backwards, so that the first piece is left in the registers. The others are read again, from the cache.
-    for (int piece = quantizer.by_row() ? pieces - 1 : blockIdx.y; piece >= static_cast<int>(blockIdx.y); --piece) {
-      held.load(piece);
-      if (quantizer.by_row()) row_amax = fmaxf(row_amax, held.finite_amax());
-    }
-    if (quantizer.by_row()) row_amax = group_amax(row_amax, blockDim.x);
-    const auto rules = quantizer.start_row<Rules>(batch, held.row(), row_amax, blockIdx.y == 0 && threadIdx.x == 0);
-    const RowWriter writer(quantizer.out, sizes, batch, held.row());
-    for (int piece = blockIdx.y; piece < pieces; piece += gridDim.y) {
-      if (piece != blockIdx.y) held.load(piece);
+                                                                         Launch launch) {
+  HeldRuns<In> held(quantizer, launch.batch());
+  int piece = quantizer.by_row() ? launch.pieces - 1 : blockIdx.y;
+  float row_amax = 0;
+  // A row's amax is sought backwards, which leaves its first piece in the registers. The cache has the others.
+  for (;; --piece) {
+    held.load(piece);
+    if (!quantizer.by_row()) break;
+    row_amax = fmaxf(row_amax, held.finite_amax());
+    if (piece == 0) break;
+  }
+  if (quantizer.by_row()) row_amax = group_amax(row_amax, blockDim.x);
+  const auto rules = quantizer.start_row<Rules>(launch.batch(), held.row(), row_amax, piece == 0 && threadIdx.x == 0);
+  const RowWriter writer(quantizer.out, sizes_of(Rules::kFormat, {quantizer.out.storage.codes, 1}), launch.batch(),
+                         held.row());
+  while (true) {
 #pragma unroll
-      for (int i = 0; i < kHeldRuns; ++i) held.write(piece, i, rules, held.template block_amax<Rules>(i), writer);
-    }
+    for (int i = 0; i < kHeldRuns; ++i) held.write(piece, i, rules, held.template block_amax<Rules>(i), writer);
+    piece += gridDim.y;
+    if (piece >= launch.pieces) break;
+    held.load(piece);
   }
 }
 
 /// For blocks of 128 by 128, each of which is one piece of a thread block's rows.
 template <class In>
 __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(const __grid_constant__ Quantizer quantizer,
-                                                                            int pieces) {
-  for (std::int64_t batch = blockIdx.z; batch < quantizer.x.shape.batches; batch += gridDim.z) {
-    HeldRuns<In> held(quantizer, batch);
-    const auto rules = quantizer.start_row<Fp8BlockRules>(batch, held.row(), 0, blockIdx.y == 0 && threadIdx.x == 0);
-    const RowWriter writer(quantizer.out, sizes_of(Format::fp8_block), batch, held.row());
-    for (int piece = blockIdx.y; piece < pieces; piece += gridDim.y) {
-      held.load(piece);
-      const float amax = group_amax(held.finite_amax(), kThreads);
+                                                                            Launch launch) {
+  HeldRuns<In> held(quantizer, launch.batch());
+  const Fp8BlockRules rules(quantizer.options.rule, {});
+  const RowWriter writer(quantizer.out, sizes_of(Format::fp8_block), launch.batch(), held.row());
+  for (int piece = blockIdx.y; piece < launch.pieces; piece += gridDim.y) {
+    held.load(piece);
+    const float amax = group_amax(held.finite_amax(), kThreads);
 #pragma unroll
-      for (int i = 0; i < kHeldRuns; ++i) held.write(piece, i, rules, amax, writer);
-    }
+    for (int i = 0; i < kHeldRuns; ++i) held.write(piece, i, rules, amax, writer);
   }
 }
 
-using Kernel = void (*)(Quantizer, int);
+using Kernel = void (*)(Quantizer, Launch);
 
 Kernel amax_kernel(DType dtype) {
   Kernel kernel = nullptr;
@@ -191,9 +198,12 @@ void launch(Kernel kernel, const Quantizer& quantizer, const RunExtent& extent, 
   constexpr int kMostBlocks = 65535;  // along y and z
   const dim3 threads(along_row, kThreads / along_row);
   const int pieces = ceil_div(extent.runs, along_row * kHeldRuns);
-  const dim3 grid(ceil_div(extent.rows, threads.y), quantizer.by_row() ? 1 : std::min(pieces, kMostBlocks),
-                  std::min<std::int64_t>(extent.batches, kMostBlocks));
-  kernel<<<grid, threads, 0, stream>>>(quantizer, pieces);
+  const auto batches = static_cast<int>(extent.batches);
+  for (int first = 0; first < batches; first += kMostBlocks) {
+    const dim3 grid(ceil_div(extent.rows, threads.y), quantizer.by_row() ? 1 : std::min(pieces, kMostBlocks),
+                    std::min(batches - first, +kMostBlocks));
+    kernel<<<grid, threads, 0, stream>>>(quantizer, {first, pieces});
+  }
 }
 
 }  // namespace
@@ -215,13 +225,13 @@ void quantize(const Quantizer& quantizer, const Context& context) {
   const DeviceScope scope(context.device);
   auto* const stream = static_cast<cudaStream_t>(context.stream);
   const DType dtype = quantizer.x.dtype;
-  const QuantizedOutput& out = quantizer.out;
+  const Destination& out = quantizer.out;
   if (quantizer.by_tensor()) {
     check(cudaMemsetAsync(quantizer.amax, 0, out.shape.batches * sizeof(float), stream), "clearing the workspace");
-    launch(amax_kernel(dtype), quantizer, runs_of(out.shape), threads_along_row(quantizer.runs()), stream);
+    launch(amax_kernel(dtype), quantizer, out.filled, threads_along_row(quantizer.runs()), stream);
   }
   const FormatSizes sizes = sizes_of(out.format, out.storage);
-  const RunExtent extent = scaled_runs_of(out, sizes);
+  const RunExtent& extent = out.scaled;
   const bool squares = sizes.block_rows != 1;
   launch(quantizing_kernel(dtype, out.format, squares), quantizer, extent,
          squares ? kThreads / sizes.block_rows : threads_along_row(extent.runs), stream);
