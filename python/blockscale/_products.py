@@ -7,7 +7,7 @@ import numpy as np
 
 from blockscale._arrays import Array, empty, export, export_factor, export_optional, float_type_name, is_array
 from blockscale._library import library
-from blockscale._qtensor import QTensor, views_of
+from blockscale._qtensor import QTensor, any_stale, views_of
 
 Weights: TypeAlias = Any
 """A `QTensor`, or what `prepare` made of one."""
@@ -55,9 +55,11 @@ def gemm(
         out = _new_output(a, b, out_dtype)
     # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
     c = out if getattr(out, "is_cuda", False) else export("out", out, written=True)
-    terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
+    if alpha is not None or bias is not None or row_scale is not None:
+        alpha = export_factor("alpha", alpha)
+        bias, row_scale = export_optional("bias", bias), export_optional("row_scale", row_scale)
     try:
-        _gemm(x, w, c, *terms, *settings)
+        _gemm(x, w, c, alpha, bias, row_scale, *settings)
     except (BufferError, RuntimeError, TypeError):
         export("out", out)  # if the output is at fault, this names it
         raise
@@ -153,30 +155,35 @@ def _is_int32(value: Any) -> bool:
 
 
 def _operands(a: Any, b: Any) -> Sequence[Any]:
-    _check_weights("b", b)
-    return views_of((a, b)) if isinstance(a, QTensor) else (_export_values("a", a), *views_of((b,)))
+    """The two as the library takes them."""
+    try:
+        w = b._view
+    except AttributeError:
+        raise _refuse_weights("b", b) from None
+    if isinstance(a, QTensor):
+        return views_of((a, b)) if any_stale(a._view, w) else (a._view, w)
+    return _export_values("a", a), views_of((b,))[0] if any_stale(w) else w
 
 
 def _grouped_operands(a: Any, b: Any) -> list[Any]:
-    """Every a and then every b, as the library takes them."""
+    """Every a and then every b."""
     _length("b", b, _length("a", a, None))
-    quantized = [x for x in a if isinstance(x, QTensor)]
+    views = [x._view for x in a if isinstance(x, QTensor)]
     try:
-        views = views_of([*quantized, *b])
+        views += [w._view for w in b]
     except AttributeError:
-        for i, w in enumerate(b):
-            _check_weights(f"b[{i}]", w)
-        raise
-    if len(quantized) != len(a):
+        raise next(_refuse_weights(f"b[{i}]", w) for i, w in enumerate(b) if not hasattr(w, "_view")) from None
+    if any_stale(*views):
+        views = views_of([*(x for x in a if isinstance(x, QTensor)), *b])
+    if len(views) != 2 * len(a):
         for i, x in enumerate(a):
             if not isinstance(x, QTensor):
                 views.insert(i, _export_values(f"a[{i}]", x))
     return views
 
 
-def _check_weights(argument: str, b: Any) -> None:
-    if not hasattr(b, "_view"):
-        raise TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights") from None
+def _refuse_weights(argument: str, b: Any) -> TypeError:
+    return TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights")
 
 
 def _export_values(argument: str, a: Any) -> Any:

@@ -11,8 +11,8 @@ from blockscale._arrays import Array, export, export_factor, export_optional, is
 from blockscale._library import library
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
-_view_qtensor, _any_stale = library.view_qtensor, library.any_stale
-_view_qtensor.release_gil = _any_stale.release_gil = False  # they look at Python objects
+_view_qtensor, any_stale = library.view_qtensor, library.any_stale
+_view_qtensor.release_gil = any_stale.release_gil = False  # they look at Python objects
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -83,7 +83,7 @@ def tag_of(format: str, scale_layout: str, block: Any = None, packed: bool = Tru
 def views_of(operands: Sequence[Any]) -> list[Any]:
     """The library's views, made again if a tensor was moved or reshaped, as `parameter.data = ...` and `resize_` do."""
     views = [q._view for q in operands]
-    if not _any_stale(*views):
+    if not any_stale(*views):
         return views
     for q in operands:
         if isinstance(q, QTensor):  # nothing else can reach a prepared buffer
