@@ -9,7 +9,8 @@ import torch
 from safetensors.numpy import load_file
 
 import blockscale as bs
-from support import Target
+from kinds import KINDS, ROUTES
+from support import DTYPES, Target
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -52,6 +53,20 @@ def place(request):
 @pytest.fixture(scope="session", params=["sm90"])
 def gpu(request):
     return available(request.param)
+
+
+@pytest.fixture(params=[*KINDS, *DTYPES])
+def a_kind(request, target):
+    """Each kind that a can have."""
+    if request.param == "float32" and target.device != "cpu":
+        pytest.skip("only the CPU multiplies float32 values")
+    return request.param
+
+
+@pytest.fixture(params=ROUTES)
+def shape(request):
+    """(M, N, K) for each path on a GPU."""
+    return ROUTES[request.param]
 
 
 @pytest.fixture(scope="session")

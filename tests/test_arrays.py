@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,11 @@ import pytest
 import torch
 
 import blockscale as bs
-from support import assert_same_bits
+from blockscale._reference import error_ratio
+from kinds import KINDS
+from support import DTYPES, Target, assert_same_bits, host, replace_arrays
+
+CPU = Target("cpu", "cpu")
 
 
 @pytest.fixture
@@ -31,6 +36,40 @@ def test_results_are_of_the_inputs_kind(place, values):
     assert str(square(in_torch).device) == place.device
     assert square(in_numpy, out_dtype=torch.bfloat16).dtype == ml_dtypes.bfloat16
     assert square(in_torch, out_dtype=np.dtype("float16")).dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_unquantized_values_give_the_result_their_type(dtype):
+    a, b = CPU.pair((dtype, "mxfp4"), (3, 20, 64))
+    for x, w in [(a, b), (host(a), replace_arrays(b, host))]:
+        c = bs.gemm(x, w, bias=x[0, :20], row_scale=x[:, 0])
+        assert (type(c), c.dtype) == (type(x), x.dtype)
+        assert error_ratio(c, x, w, 1, x[0, :20], x[:, 0]) <= 1
+        assert bs.grouped_gemm([x], [w])[0].dtype == x.dtype
+        assert host(bs.gemm(x, w, out_dtype="float16")).dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "codes", "scales"),
+    [
+        (torch, "mxfp4", "float4_e2m1fn_x2", "float8_e8m0fnu"),
+        (torch, "mxfp8", "float8_e4m3fn", "float8_e8m0fnu"),
+        (ml_dtypes, "mxfp8", "float8_e4m3fn", "float8_e8m0fnu"),
+        (ml_dtypes, "e2m3_bytes", "float6_e2m3fn", "float8_e8m0fnu"),
+        (ml_dtypes, "e3m2_bytes", "float6_e3m2fn", "float8_e8m0fnu"),
+    ],
+)
+def test_codes_and_scales_in_their_own_types(module, kind, codes, scales):
+    q = CPU.operand(np.random.default_rng(0), kind, 5, 64)
+    q = q if module is torch else replace_arrays(q, host)
+    typed = replace(q, data=q.data.view(getattr(module, codes)), scales=q.scales.view(getattr(module, scales)))
+    assert_same_bits(square(typed), square(q))
+
+
+def test_explain_names_the_back_end(target):
+    a, b = target.pair(("bfloat16", "mxfp4"), (3, 20, 64))
+    assert bs.explain_gemm(a, b, backend=target.backend).startswith(f"{target.backend}: ")
+    assert bs.explain_grouped_gemm([a], [b], backend=target.backend) == bs.explain_gemm(a, b, backend=target.backend)
 
 
 def test_a_qtensor_holds_its_arrays_and_sees_changes_to_them(place):
@@ -73,6 +112,14 @@ def test_copies_and_pickles(values):
     for twin in (copy.deepcopy(q), pickle.loads(pickle.dumps(q))):
         assert not np.shares_memory(twin.data, q.data)
         assert_same_bits(bs.dequantize(twin), bs.dequantize(q))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pickle_keeps_the_block_and_the_packing(kind):
+    q = replace_arrays(CPU.operand(np.random.default_rng(0), kind, 130, 96), host)
+    twin = pickle.loads(pickle.dumps(q))
+    assert (twin.shape, twin.block, twin.packed) == (q.shape, q.block, q.packed)
+    assert_same_bits(square(twin), square(q))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -1,6 +1,7 @@
 """Bad input raises an error that names the argument, what came and what was expected, and nothing is written."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -65,12 +66,67 @@ BAD_CALLS = [
         "alpha[1] has dtype float64; expected float32",
     ),
     (lambda c, t: c.update(alpha=[1, t.poisoned(4)]), ValueError, "alpha[1] has shape (4,); expected ()"),
+    (lambda c, t: c.update(bias=t.poisoned(6)), TypeError, "bias is of type Tensor; expected a list"),
+    (lambda c, t: c.update(bias=[None, t.poisoned(4)]), ValueError, "bias[1] has shape (4,); expected (6,)"),
+    (lambda c, t: c.update(row_scale=[None]), ValueError, "row_scale has 1 items; expected 2"),
     (lambda c, t: c.update(backend="sm70"), ValueError, "backend is 'sm70'; expected one of 'auto', "),
     (lambda c, t: c.update(backend=90), TypeError, "backend is of type int; expected one of"),
     (lambda c, t: c.update(backend="sm90" if t.device == "cpu" else "cpu"), ValueError, "which cannot use data on"),
     (lambda c, t: c.update(tile=(64, 8)), ValueError, "tile is (64, 8); expected 0, 128 or 256 weight rows"),
     (lambda c, t: c.update(tile=128), TypeError, "tile is 128; expected a tuple of two 32-bit integers"),
     (lambda c, t: second(c, "out", torch.empty(4, 6, device="meta")), ValueError, "out[1] is on meta; expected"),
+]
+
+# Changes to the arguments of gemm, on BF16 values (4 x 32) and weights (6 x 32).
+BAD_GEMMS = [
+    (lambda c, t: {"a": None}, TypeError, "a is of type NoneType; expected a QTensor or an array"),
+    (lambda c, t: {"a": c["a"].double()}, TypeError, "a has dtype float64; expected float32 or float16 or bfloat16"),
+    (lambda c, t: {"a": c["a"][0, 0]}, ValueError, "a has shape (); expected (..., K)"),
+    (lambda c, t: {"a": c["a"][:, :16]}, ValueError, "b has K = 32; expected 16, as in a"),
+    (lambda c, t: {"a": c["a"].T.contiguous().T}, ValueError, "a has a stride of 4 along its rows; expected 1"),
+    (lambda c, t: {"a": c["a"].to_sparse()}, TypeError, "a is sparse"),
+    (lambda c, t: {"a": freed(c["a"].repeat(2, 1)[3:])}, ValueError, "a has had its storage freed"),
+    (lambda c, t: {"a": c["a"].view(1, 2, 2, 32)}, ValueError, "out has shape (4, 6); expected (1, 2, 2) and then N"),
+    (
+        lambda c, t: {"a": c["a"].new_ones(3, 3, 3, 32)[:2, :2, :2], "out": None},
+        ValueError,
+        "a has strides (288, 96, 32, 1) and out has (24, 12, 6, 1); expected leading dimensions that can be viewed",
+    ),
+    (lambda c, t: {"b": c["a"]}, TypeError, "b is of type Tensor; expected a QTensor or prepared weights"),
+    (lambda c, t: {"b": batched(t)}, ValueError, "b has 2 batches; expected 1, as in a"),
+    (lambda c, t: {"a": c["a"].expand(3, 4, 32), "b": batched(t)}, ValueError, "expected 3, as in a, or 1"),
+    (lambda c, t: {"a": c["a"][0], "b": batched(t)}, ValueError, "b has shape (2, 6, 32); expected (N, K)"),
+    (lambda c, t: {"out": c["out"][:3]}, ValueError, "out has shape (3, 6); expected (4, 6)"),
+    (lambda c, t: {"out": c["out"].to_sparse()}, TypeError, "out is sparse"),
+    (lambda c, t: {"out_dtype": "float16"}, TypeError, "out has dtype float32; expected float16, the out_dtype"),
+    (lambda c, t: {"alpha": t.poisoned(4)}, ValueError, "alpha has shape (4,); expected ()"),
+    (lambda c, t: {"bias": 1.0}, TypeError, "bias is of type float; expected a NumPy array or a PyTorch tensor"),
+    (lambda c, t: {"bias": t.poisoned(4)}, ValueError, "bias has shape (4,); expected (6,)"),
+    (lambda c, t: {"bias": t.poisoned(4, 6)}, ValueError, "bias has shape (4, 6); expected (6,)"),
+    (lambda c, t: {"bias": t.poisoned(6).double()}, TypeError, "bias has dtype float64; expected float32 or"),
+    (lambda c, t: {"row_scale": t.poisoned(4, 1)}, ValueError, "row_scale has shape (4, 1); expected (4,)"),
+    (lambda c, t: {"row_scale": t.poisoned()}, ValueError, "row_scale has shape (); expected (4,)"),
+    (lambda c, t: {"expected_m": -1}, ValueError, "expected_m is -1; expected a size from 0 to"),
+    (lambda c, t: {"expected_m": 1.5}, TypeError, "expected_m is 1.5; expected a 32-bit integer"),
+    (lambda c, t: {"batch_invariant": "no"}, TypeError, "batch_invariant is 'no'; expected True or False"),
+]
+
+# A kind, and changes to the arguments of a 4 x 160 QTensor of that kind.
+BAD_FORMATS = [
+    ("mxfp4", lambda q: {"data": q.data[:, :72]}, ValueError, "data has K = 144; expected a multiple of 32 for mxfp4"),
+    ("mxfp4", lambda q: {"scales": q.scales.view(torch.float8_e4m3fn)}, TypeError, "expected uint8 or float8_e8m0fnu"),
+    ("mxfp4", lambda q: {"data": q.data.view(torch.float8_e4m3fn)}, TypeError, "data has dtype float8_e4m3fn"),
+    ("mxfp8", lambda q: {"data": q.data.view(torch.float8_e5m2)}, TypeError, "expected uint8 or float8_e4m3fn"),
+    ("mxfp8", lambda q: {"packed": False}, ValueError, "packed is False; expected True, since mxfp8"),
+    ("mxfp6_e2m3", lambda q: {"data": q.data[:, :97]}, ValueError, "data has rows of 97 bytes; expected a multiple"),
+    ("mxfp6_e2m3", lambda q: {"packed": False}, ValueError, "data has K = 120; expected a multiple of 32"),
+    ("mxfp6_e2m3", lambda q: {"packed": "no"}, TypeError, "packed is 'no'; expected True or False"),
+    ("fp8", lambda q: {"scales": q.data.float()}, ValueError, "scales is given; expected None, since fp8"),
+    ("fp8", lambda q: {"scale_layout": "interleaved"}, ValueError, "scale_layout is 'interleaved'; expected 'plain'"),
+    ("fp8_block", lambda q: {"scales": None}, TypeError, "scales is of type NoneType"),
+    ("fp8_block", lambda q: {"scales": q.scales.half()}, TypeError, "scales has dtype float16; expected float32"),
+    ("fp8_block", lambda q: {"block": (64, 64)}, ValueError, "block is (64, 64); expected (1, 128) or (128, 128)"),
+    ("fp8_rows", lambda q: {"block": None}, ValueError, "expected (1, 2) plain scales for shape (4, 160) in blocks of"),
 ]
 
 # Changes to the arguments of a 4 x 32 QTensor.
@@ -145,6 +201,10 @@ def second(call, name, value):
     call[name][1] = value
 
 
+def batched(target):
+    return target.random(np.random.default_rng(0), 2, 6, 32)
+
+
 def freed(tensor):
     """As sharded training leaves a parameter between uses."""
     view = tensor[1:]
@@ -170,12 +230,33 @@ def test_products(target, spoil, error, message):
     assert_call_refused(target, spoil, error, message)
 
 
+@pytest.mark.parametrize(("change", "error", "message"), BAD_GEMMS, ids=message_of)
+def test_gemm(place, change, error, message):
+    call = {"a": place.floats(np.ones((4, 32)), "bfloat16"), "b": place.ones(6, 32), "out": place.poisoned(4, 6)}
+    with pytest.raises(error, match=re.escape(message)):
+        bs.gemm(**call | change(call, place))
+    assert call["out"].isnan().all()
+
+
+def test_float32_values_on_a_gpu(gpu):
+    with pytest.raises(ValueError, match=f"a is float32 on {gpu.device}; expected bfloat16, float16 or a quantized"):
+        bs.gemm(gpu.poisoned(4, 32), gpu.ones(6, 32))
+
+
+@pytest.mark.parametrize(("kind", "change", "error", "message"), BAD_FORMATS, ids=message_of)
+def test_formats(place, kind, change, error, message):
+    q = place.holding(kind, np.ones((4, 160)))
+    with pytest.raises(error, match=re.escape(message)):
+        replace(q, **change(q))
+
+
 def test_mixed_devices(gpu):
     on_cpu = bs.quantize(torch.ones(6, 32), "nvfp4")
     where = f"is on cpu; expected {gpu.device}, where a[0] is"
     assert_call_refused(gpu, lambda c, t: second(c, "b", on_cpu), ValueError, f"b[1] {where}")
     assert_call_refused(gpu, lambda c, t: second(c, "out", torch.ones(4, 6)), ValueError, f"out[1] {where}")
     assert_call_refused(gpu, lambda c, t: c.update(alpha=torch.ones(())), ValueError, f"alpha[0] {where}")
+    assert_call_refused(gpu, lambda c, t: c.update(bias=[None, torch.ones(6)]), ValueError, f"bias[1] {where}")
     with pytest.raises(ValueError, match="scales is on cpu"):
         bs.QTensor(on_cpu.data.to(gpu.device), on_cpu.scales, "nvfp4")
 
@@ -185,6 +266,11 @@ def test_an_operand_that_was_resized_is_checked_again(place, rows):
     assert_call_refused(
         place, lambda c, t: c["b"][1].scales.resize_(rows, 2), ValueError, f"scales has shape ({rows}, 2)"
     )
+    for a in (place.ones(4, 32), place.floats(np.ones((4, 32)), "float16")):
+        b = place.ones(6, 32)
+        b.scales.resize_(rows, 2)
+        with pytest.raises(ValueError, match=re.escape(f"scales has shape ({rows}, 2)")):
+            bs.gemm(a, b)
 
 
 @pytest.mark.parametrize(("change", "error", "message"), BAD_QTENSORS, ids=message_of)

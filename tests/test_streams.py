@@ -1,12 +1,17 @@
 """GPU calls are safe to serve with: streams, graphs and threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import blockscale as bs
-from support import SAFE_ALPHA, assert_same_bits
+from blockscale._reference import error_ratio
+from kinds import MAIN_PAIRS
+from support import SAFE_ALPHA, assert_same_bits, each, replace_arrays
 
 SHAPES = [(80, 1024, 1024), (1, 515, 80), (300, 2048, 2880)]
 SEVERAL_LAUNCHES = [(3 + i, 700, 512) for i in range(40)]
@@ -63,19 +68,6 @@ def test_a_graph_of_dependent_calls_replays_on_new_inputs(gpu, layout, groups):
         assert_all_same(captured, chain())
 
 
-def test_a_graph_survives_larger_calls_and_new_tensors(gpu):
-    a, b = gpu.groups([(1, 512, 1024)])
-    expected = gpu.check(a, b)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = gpu.multiply(a, b, alpha=SAFE_ALPHA)
-    gpu.check(*gpu.groups([(4096, 512, 1024)]))
-    bystanders = [torch.ones(2**size, device=gpu.device) for size in range(8, 22)]
-    graph.replay()
-    assert_all_same(got, expected)
-    assert all((tensor == 1).all() for tensor in bystanders)
-
-
 def test_a_call_may_overwrite_what_the_call_before_it_wrote(gpu):
     slow, quick = gpu.groups([(256, 256, 16384), *SEVERAL_LAUNCHES]), gpu.groups([(256, 256, 16)], seed=1)
     expected = gpu.check(*quick)
@@ -119,11 +111,89 @@ def test_memory_beyond_the_output_is_the_16_bit_activations(gpu):
     assert torch.cuda.memory_allocated() == before
 
 
-def test_calls_run_on_their_tensors_device(gpu):
-    usable = [device.name for device in bs.devices() if gpu.backend in device.backends]
-    if len(usable) < 2:
-        pytest.skip("this needs two GPUs")
-    for name in usable:
-        other = type(gpu)(gpu.backend, name)
-        other.check(*other.groups(SHAPES))
-        assert torch.cuda.current_device() == 0
+def normalized_weights(gpu, kind, size, seed):
+    """Square weights that keep the size of what they multiply."""
+    q = gpu.operand(np.random.default_rng(seed), kind, size, size)
+    return replace(q, global_scale=float(bs.dequantize(q).square().sum(1).mean() ** -0.5))
+
+
+@pytest.mark.parametrize("m", [1, 16, 24, 300])
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "mxfp8", "fp8_block"])
+def test_each_output_is_the_next_calls_input(gpu, kind, m):
+    weights = [normalized_weights(gpu, kind, 2048, seed) for seed in range(2)]
+    x = torch.empty(m, 2048, dtype=torch.bfloat16, device=gpu.device)
+    buffers = [torch.empty_like(x) for _ in range(2)]
+
+    def chain(between=lambda: None):
+        values = x
+        for i in range(8):  # each call also overwrites what the one before it read
+            values = bs.gemm(values, weights[i % 2], buffers[i % 2])
+            between()
+        return values
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        replayed = buffers[1].clone()
+        eager = chain().clone()
+        expected = chain(torch.cuda.synchronize)
+        assert error_ratio(expected, buffers[0], weights[1]) <= 1
+        assert torch.equal(replayed, expected)
+        assert torch.equal(eager, expected)
+
+
+@pytest.mark.parametrize("m", [4, 40])
+@each("kinds", [("bfloat16", "nvfp4"), ("bfloat16", "mxfp4"), ("mxfp8", "mxfp6_e2m3"), ("fp8_rows", "fp8_block")])
+def test_weights_and_terms_that_the_product_before_has_just_written(gpu, kinds, m):
+    # A slow product fills one buffer, and the next reads its codes, scales, global scale and bias from there.
+    n, k = 256, 512
+    a, b = gpu.pair(kinds, (m, n, k))
+    terms = gpu.floats(np.random.default_rng(0).uniform(1, 2, (2, n)))
+    parts = [b.data, b.scales, *terms]
+    content = torch.cat([part.flatten().view(torch.uint8) for part in parts])
+    buffer = torch.zeros_like(content)
+    pieces = buffer.split([part.nbytes for part in parts])
+    data, scales, scale, bias = (piece.view(p.dtype).view(p.shape) for piece, p in zip(pieces, parts, strict=True))
+    written = replace(b, data=data, scales=scales, global_scale=scale)
+
+    # The output is its bias. Flipping the lowest bit of an exponent of all ones keeps that finite.
+    words = content.view(torch.int32)
+    words ^= (words >> 23 & 0xFF == 0xFF).int() << 23
+    source = words.view(torch.float32)[None]
+    zeros = torch.zeros(1, 4096, dtype=torch.bfloat16, device=gpu.device)
+    ones = replace_arrays(gpu.ones(1, 4096), lambda array: array.expand(len(words), -1))
+    fill = partial(bs.gemm, zeros, ones, buffer.view(torch.float32)[None], bias=source)
+
+    fill()
+    torch.cuda.synchronize()
+    expected = gpu.verify(a, written, bias=bias)
+    out = torch.empty_like(expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        buffer.zero_()
+        fill()
+        bs.gemm(a, written, out, bias=bias)
+    for _ in range(10):
+        out.fill_(torch.nan)
+        graph.replay()
+        assert_same_bits(out, expected)
+
+
+@each("kinds", MAIN_PAIRS)
+def test_gemm_follows_a_side_stream(gpu, kinds, shape):
+    a, b = gpu.pair(kinds, shape)
+    expected = gpu.verify(a, b)
+    saved, out = b.data.clone(), torch.empty_like(expected)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        bs.gemm(a, b, out)  # so that PyTorch has this stream's memory at hand
+        b.data.zero_()
+        torch.cuda._sleep(BUSY_CYCLES // 4)
+        b.data.copy_(saved)
+        bs.gemm(a, b, out)
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(out, expected)

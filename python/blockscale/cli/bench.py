@@ -23,8 +23,6 @@ from blockscale.cli.timing import time_host, time_on_cpu, time_on_gpu
 COLD_BYTES = 200_000_000
 """Distinct weights that a GPU's calls rotate over, so that none is in L2 when its turn comes."""
 MOST_COPIES = 256
-SCALE_BYTES = (24, 56)
-"""Scales from 1/16 to 1, which keep FP16 results finite."""
 H100_BYTES_PER_US = 3.05e6
 H100_OPERATIONS_PER_US = 800e6
 PEER_TOLERANCE = 0.01
@@ -51,7 +49,7 @@ class Measurement:
         self.time = time_on_gpu if self.on_gpu else time_on_cpu
         wanted = math.ceil(COLD_BYTES / (case.weights * 9 / 16))
         copies = min(max(wanted, 2), MOST_COPIES) if self.on_gpu else 1
-        operand = partial(Random(device).nvfp4, k=case.k, layout=layout, scale_bytes=SCALE_BYTES)
+        operand = partial(Random(device).operand, "nvfp4", k=case.k, layout=layout)
         self.a = [operand(m) for m in case.ms]
         self.weights = [[operand(case.n) for _ in case.ms] for _ in range(copies)]
 

@@ -1,6 +1,7 @@
 """`blockscale info`"""
 
 import blockscale as bs
+from blockscale._reference import ELEMENTS
 from blockscale.cli.output import console, print_table
 from blockscale.cli.places import obstacle
 
@@ -13,7 +14,7 @@ _TESTED_ON = {
 
 def info() -> None:
     """Show this build's back ends, and the devices that they can use."""
-    console.print(f"blockscale {bs.__version__}; formats: nvfp4")
+    console.print(f"blockscale {bs.__version__}; formats: {', '.join(ELEMENTS)}")
     built = bs.built_backends()
     rows = [(name, "yes" if name in built else "no", where) for name, where in _TESTED_ON.items()]
     print_table(("back end", "built", "the test suite has run on"), rows, labels=3)

@@ -1,11 +1,13 @@
 """The devices that the commands can make arrays on: the CPU through NumPy, and GPUs through PyTorch."""
 
+from math import ceil
 from typing import Any
 
 import numpy as np
 
 import blockscale as bs
-from blockscale._arrays import Array
+from blockscale._arrays import FLOAT_TYPES, Array
+from blockscale._reference import ELEMENTS
 
 
 def obstacle(device: bs.Device) -> str | None:
@@ -48,12 +50,12 @@ class Random:
             torch.cuda.set_device(device.name)
             self._generator = torch.Generator(device.name).manual_seed(0)
 
-    def normal(self, *shape: int) -> Array:
+    def normal(self, *shape: int, dtype: str = "float32") -> Array:
         if self._device == "cpu":
-            return self._generator.standard_normal(shape, dtype=np.float32)
+            return self._generator.standard_normal(shape, dtype=np.float32).astype(dtype, copy=False)
         import torch
 
-        return torch.randn(shape, generator=self._generator, device=self._device)
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=getattr(torch, dtype))
 
     def bytes(self, low: int, high: int, *shape: int) -> Array:
         """From `low` up to, but not including, `high`."""
@@ -63,7 +65,33 @@ class Random:
 
         return torch.randint(low, high, shape, generator=self._generator, device=self._device, dtype=torch.uint8)
 
-    def nvfp4(self, rows: int, k: int, layout: str, scale_bytes: tuple[int, int]) -> bs.QTensor:
-        """Every code is equally likely, and so is every scale byte in a range."""
-        shape = (rows, k // 16) if layout == "plain" else (-(-rows // 128) * -(-k // 64) * 512,)
-        return bs.QTensor(self.bytes(0, 256, rows, k // 2), self.bytes(*scale_bytes, *shape), "nvfp4", None, layout)
+    def operand(self, kind: str, rows: int, k: int, layout: str = "plain", block_rows: int = 128) -> bs.QTensor | Array:
+        """Normal values of a float type. Or random codes of a format, with scales that keep FP16 results finite.
+
+        The FP8 formats ignore `layout`, and all but fp8_block ignore `block_rows`.
+        """
+        if kind in FLOAT_TYPES:
+            return self.normal(rows, k, dtype=kind)
+        codes = self.bytes(0, 256, rows, k * code_bits(kind) // 8)
+        if code_bits(kind) == 8:
+            codes &= 0xBF  # below 2, and never NaN
+        if kind == "fp8":
+            return bs.QTensor(codes, None, kind, abs(self.normal(1)) / 4 + 0.5)
+        if kind == "fp8_block":
+            scales = abs(self.normal(ceil(rows / block_rows), ceil(k / 128))) / 4 + 0.25
+            return bs.QTensor(codes, scales, kind, block=(block_rows, 128))
+        blocks, (low, high) = (k // 16, (24, 56)) if kind == "nvfp4" else (k // 32, (123, 128))  # from 1/16 to 1
+        shape = (rows, blocks) if layout == "plain" else (ceil(rows / 128) * ceil(blocks / 4) * 512,)
+        return bs.QTensor(codes, self.bytes(low, high, *shape), kind, None, layout)
+
+    def activations(self, kind: str, rows: int, k: int, layout: str = "plain") -> bs.QTensor | Array:
+        """The same with scales that no two rows share."""
+        return self.operand(kind, rows, k, layout, block_rows=1)
+
+
+def code_bits(format: str) -> int:
+    return len(ELEMENTS[format]).bit_length() - 1
+
+
+def k_multiple(kind: str) -> int:
+    return 32 if kind.startswith("mx") else 16

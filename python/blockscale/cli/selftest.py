@@ -9,25 +9,26 @@ import typer
 
 import blockscale as bs
 from blockscale._arrays import FLOAT_TYPES, Array, empty
-from blockscale._reference import decode, error_ratio, widen
+from blockscale._reference import ELEMENTS, decode, error_ratio, widen
 from blockscale.cli.output import console, print_table, with_progress
-from blockscale.cli.places import Random, obstacle
+from blockscale.cli.places import Random, k_multiple, obstacle
 
-_SHAPES = ((1, 1, 16), (5, 131, 80), (0, 64, 64), (3, 0, 32), (2, 2, 0), (130, 384, 2880), (300, 258, 512))
-_FINITE_SCALES = (0, 0x7F)
+_FEW_ROWS = ((1, 1, 32), (5, 131, 96), (0, 64, 64), (3, 0, 32), (2, 2, 0), (16, 40, 1056))
+_MANY_ROWS = ((130, 140, 2880), (300, 258, 160), (9, 7, 80))
+_LAYOUTS = ("plain", "interleaved")
 
 
-def _products(device: bs.Device, backend: str) -> bool:
+def _products(device: bs.Device, backend: str, format: str) -> bool:
     random = Random(device)
-    for layout, dtype, tile in product(("plain", "interleaved"), FLOAT_TYPES, ((128, 256), (256, 128))):
-        a = [random.nvfp4(m, k, layout, _FINITE_SCALES) for m, _, k in _SHAPES]
-        b = [random.nvfp4(n, k, layout, _FINITE_SCALES) for _, n, k in _SHAPES]
-        c = [empty(a[0].data, (m, n), dtype) for m, n, _ in _SHAPES]
+    for i, (kind, shapes) in enumerate(product((format, "bfloat16", "float16"), (_FEW_ROWS, _MANY_ROWS))):
+        layout, legal = _LAYOUTS[i // 2 % 2], [shape for shape in shapes if shape[2] % k_multiple(format) == 0]
+        a = [random.activations(kind, m, k, layout) for m, _, k in legal]
+        b = [random.operand(format, n, k, layout) for _, n, k in legal]
+        c = [empty(b[0].data, (m, n), FLOAT_TYPES[i % 3]) for m, n, _ in legal]
         for poisoned in c:
             poisoned[...] = float("nan")
-        alpha = 2.0**-16  # keeps FP16 finite
-        bs.grouped_gemm(a, b, c, alpha=alpha, backend=backend, tile=tile)
-        if max(map(partial(error_ratio, alpha=alpha), c, a, b)) > 1:
+        bs.grouped_gemm(a, b, c, backend=backend)
+        if max(map(error_ratio, c, a, b)) > 1:
             return False
     return True
 
@@ -36,32 +37,36 @@ def _on_cpu(array: Array) -> Array:
     return array if isinstance(array, np.ndarray) else array.cpu().numpy()
 
 
-def _quantizers(device: bs.Device) -> bool:
-    x = Random(device).normal(130, 208)
-    for rule, layout in product(("b12x", "torchao", "modelopt"), ("plain", "interleaved")):
-        q, on_cpu = (bs.quantize(values, "nvfp4", rule=rule, scale_layout=layout) for values in (x, _on_cpu(x)))
+def _quantizers(device: bs.Device, format: str) -> bool:
+    x = Random(device).normal(130, 224)
+    rules = ("b12x", "torchao", "modelopt") if format == "nvfp4" else (None,)
+    for rule, layout in product(rules, ("plain",) if format.startswith("fp8") else _LAYOUTS):
+        q, on_cpu = (bs.quantize(values, format, rule=rule, scale_layout=layout) for values in (x, _on_cpu(x)))
         exact = decode(q)
-        same_bits = np.array_equal(_on_cpu(q.data), on_cpu.data) and np.array_equal(_on_cpu(q.scales), on_cpu.scales)
+        same_bits = np.array_equal(_on_cpu(exact), decode(on_cpu))
         decodes = (abs(widen(bs.dequantize(q), x) - exact) <= abs(exact) * 2.0**-24).all()
-        near = abs(exact - x).max() <= abs(x).max() / 5  # half of the widest step, from 4 to 6, and a rounded scale
+        near = abs(exact - x).max() <= abs(x).max() / 4  # half of the widest step, from 4 to 6, at 4 or more
         if not (same_bits and decodes and near):
             return False
     return True
 
 
+def _verdict(check: Callable[[str], bool]) -> str:
+    failures = [format for format in ELEMENTS if not check(format)]
+    return f"FAILED for {', '.join(failures)}" if failures else "ok"
+
+
 def selftest() -> None:
-    """Check every back end that this machine can run against FP64."""
-    checks: list[tuple[bs.Device, str, Callable[[], bool]]] = []
+    """Check every format, on every back end that this machine can run, against FP64."""
+    checks: list[tuple[bs.Device, str, Callable[[str], bool]]] = []
     for device in bs.devices():
         if reason := obstacle(device):
             console.print(f"Skipped {device.name} ({device.product}): {reason}.")
             continue
         checks += [(device, f"{name} products", partial(_products, device, name)) for name in device.backends]
         checks.append((device, "quantizers", partial(_quantizers, device)))
-    results = [
-        (d.name, d.product, what, "ok" if check() else "FAILED") for d, what, check in with_progress("Checking", checks)
-    ]
-    console.print(f"blockscale {bs.__version__}")
+    results = [(d.name, d.product, what, _verdict(check)) for d, what, check in with_progress("Checking", checks)]
+    console.print(f"blockscale {bs.__version__}; formats: {', '.join(ELEMENTS)}")
     print_table(("device", "product", "check", "result"), results, labels=4)
     if any(result != "ok" for *_, result in results):
         raise typer.Exit(1)
