@@ -16,7 +16,7 @@ namespace blockscale::cpu::avx2 {
 template <class Scale, int Exponent>
 inline const std::array<float, 256> kScaleValues = []() noexcept {
   std::array<float, 256> values{};
-  for (std::uint32_t byte = 0; byte < values.size(); ++byte) values[byte] = std::ldexp(Scale::decode(byte), Exponent);
+  for (std::uint32_t byte = 0; byte < values.size(); ++byte) values[byte] = ldexpf(Scale::decode(byte), Exponent);
   return values;
 }();
 
