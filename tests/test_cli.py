@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -11,14 +12,29 @@ import pytest
 from typer.testing import CliRunner
 
 import blockscale as bs
-from blockscale.cli import app
-from blockscale.cli.cases import Case
+from blockscale._reference import ELEMENTS
+from blockscale.cli import app, measurement, timing
+from blockscale.cli.cases import Case, parse_case
+from blockscale.cli.suites import SUITES
 
 SMALL = Case("small", (3, 40), 130, 80)
 
 
 def run(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
+    monkeypatch.setattr(measurement, "MOST_COPIES", 3)
+
+
+def bench(place, tmp_path, *arguments):
+    path = tmp_path / "times.json"
+    result = run("bench", *arguments, "--device", place.device, "--json", path)
+    assert result.exit_code == 0, result.stdout
+    return result.stdout, json.loads(path.read_text())
 
 
 @pytest.fixture
@@ -29,7 +45,7 @@ def small_demo(monkeypatch):
 def test_info_lists_back_ends_and_devices():
     result = run("info")
     assert result.exit_code == 0
-    assert all(word in result.stdout for word in [bs.__version__, *bs.built_backends(), "cpu, reference"])
+    assert all(word in result.stdout for word in [bs.__version__, *bs.built_backends(), *ELEMENTS, "cpu, reference"])
 
 
 def test_selftest_checks_each_back_end(target):
@@ -46,18 +62,62 @@ def test_demo(place):
 
 
 def test_bench_writes_a_table_and_json(place, tmp_path):
-    path = tmp_path / "times.json"
-    result = run("bench", "3,40x1024x2048", "--device", place.device, "--json", path, "--explain")
-    assert result.exit_code == 0
-    (case,) = json.loads(path.read_text())["results"]
+    text, report = bench(place, tmp_path, "3,40x1024x2048", "--explain")
+    assert report.keys() >= {"version", "device", "scale_layout", "columns", "results", "geometric_mean_microseconds"}
+    (case,) = report["results"]
+    assert case.keys() >= {"case", "microseconds", "host_microseconds", "error", "peer_failures", "plan"}
+    assert (case["a_format"], case["b_format"], case["prepared"]) == ("nvfp4", "nvfp4", False)
     assert case["case"] == {"name": "3,40x1024x2048", "ms": [3, 40], "n": 1024, "k": 2048}
     assert case["microseconds"].keys() >= {"blockscale", "numpy" if place.device == "cpu" else "bf16"}
-    assert f"{case['microseconds']['blockscale']:,.1f}" in result.stdout
-    assert f"{place.backend}: " in result.stdout
+    assert f"{case['microseconds']['blockscale']:,.1f}" in text
+    assert f"{place.backend}: " in text
+
+
+@pytest.mark.parametrize("name", [name for name in SUITES if name != "all"])
+def test_each_suite_at_a_small_size(place, tmp_path, monkeypatch, name):
+    if name == "cpu" and place.device != "cpu":
+        pytest.skip("this suite is for the CPU")
+    ragged, aligned = parse_case("8,20x224x288"), parse_case("32x256x512")
+    suites = [replace(suite, cases=[ragged, aligned], aligned={ragged: aligned}) for suite in SUITES[name]]
+    monkeypatch.setitem(SUITES, name, suites)
+    peer = "fp32" if place.device == "cpu" else "bf16"
+    text, report = bench(place, tmp_path, name, "--peer", peer)
+    assert [summary["prepared"] for summary in report["suites"]] == [name != "grouped-nvfp4"] * len(suites)
+    assert all(result["microseconds"].keys() - {"floor"} == {"blockscale", peer} for result in report["results"])
+    first, second = (result["microseconds"]["blockscale"] for result in report["results"][:2])
+    share = report["suites"][0]["share_of_aligned_rate"][ragged.name]
+    assert share == pytest.approx(ragged.operations / first / (aligned.operations / second))
+    assert f"has {share:.0%} of the rate" in text
+
+
+def test_bench_takes_formats_for_shapes(place, tmp_path):
+    options = "--a-format", "float16", "--b-format", "mxfp6_e3m2", "--prepare", "--no-peers"
+    (case,) = bench(place, tmp_path, "5x130x96", *options)[1]["results"]
+    assert (case["a_format"], case["b_format"], case["prepared"]) == ("float16", "mxfp6_e3m2", True)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_block"])
+def test_scaled_mm_is_a_peer_for_fp8(gpu, tmp_path, format):
+    (case,) = bench(gpu, tmp_path, "128x512x1024", "--b-format", format, "--peer", "scaled_mm")[1]["results"]
+    assert case["peer_failures"] == {}
+    assert "scaled_mm" in case["microseconds"]
+
+
+def test_named_shapes():
+    assert parse_case("d1") == Case("D1", (1,), 4096, 4096)
+    assert parse_case("D9") == Case("D9", (512,), 16384, 1024)
+    assert parse_case("D15") == Case("D15", (4096,), 7168, 16384)
+    assert [case.name for case in SUITES["ragged"][0].cases[1::2]] == [
+        "4096x2816x2816",
+        "4096x2048x1536",
+        "4096x5888x2816",
+    ]
 
 
 @pytest.mark.usefixtures("small_demo")
-@pytest.mark.parametrize("command", [["selftest"], ["demo", "--device", "cpu"], ["bench", "4x8x16", "--device", "cpu"]])
+@pytest.mark.parametrize(
+    "command", [["selftest"], ["demo", "--device", "cpu"], ["bench", "4,4x8x16", "--device", "cpu"]]
+)
 def test_a_wrong_product_fails_the_command(monkeypatch, command):
     right = bs.grouped_gemm
 
@@ -77,14 +137,24 @@ def test_a_wrong_product_fails_the_command(monkeypatch, command):
     [
         (["[red]G9"], "shape is '[red]G9'; expected one of G1"),
         (["4x8x24"], "K a multiple of 16"),
+        (["4x8x48", "--a-format", "mxfp8"], "K a multiple of 32"),
+        (["--b-format", "bfloat16"], "--b-format is 'bfloat16'; expected one of nvfp4"),
+        (["dense-fp8", "--b-format", "fp8"], "a format is given with suites alone"),
+        (["--peer", "marlin"], "--peer is 'marlin'; expected one that runs on"),
+        (["--peer", "bf16", "--no-peers"], "--peer and --no-peers are both given"),
         (["--device", "tpu"], "device is 'tpu'; expected one of cpu"),
         (["--json", "/no/such/folder/out.json"], "expected a path in a folder that exists"),
     ],
 )
-def test_bad_arguments_get_one_line(arguments, message):
-    result = subprocess.run([sys.executable, "-m", "blockscale", "bench", *arguments], capture_output=True, text=True)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        run("bench", *arguments)
+
+
+def test_a_refusal_is_one_line():
+    result = subprocess.run([sys.executable, "-m", "blockscale", "bench", "[red]G9"], capture_output=True, text=True)
     assert result.returncode == 1
-    assert message in result.stderr
+    assert "shape is '[red]G9'" in result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -75,7 +75,7 @@ def plain_scales(q: QTensor) -> Array:
 
 def _elements(q: QTensor, rows: Array) -> Array:
     data = q.data.view(namespace(q.data).uint8)[..., rows, :]
-    *leading, k = *data.shape[:-1], q.shape[-1]
+    leading, k = data.shape[:-1], q.shape[-1]
     table = ELEMENTS[q.format]
     if table is E2M1:
         table = _E2M1_PAIRS

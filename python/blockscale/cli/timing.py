@@ -9,6 +9,9 @@ Calls = Sequence[Callable[[], object]]
 GRAPH_CALLS = 12
 REPLAYS = 15
 CPU_REPEATS = 5
+TURN_SECONDS = 0.2
+"""Long enough for the threads of the contender before to stop spinning."""
+HOST_BURSTS = 7
 
 
 def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None) -> float:
@@ -34,11 +37,13 @@ def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None
     return float(statistics.median(times))
 
 
-def time_on_cpu(calls: Calls, before_timing: Callable[[], object] = lambda: None) -> float:
-    """The median over CPU_REPEATS rounds of the calls, after one to warm up."""
-    _round(calls)
+def time_on_cpu(contenders: Sequence[Calls], before_timing: Callable[[], object] = lambda: None) -> list[float]:
+    """For each, the median of CPU_REPEATS turns. They alternate, so that other work on the machine slows all alike."""
+    for calls in contenders:
+        _round(calls)
     before_timing()
-    return statistics.median(_round(calls) for _ in range(CPU_REPEATS))
+    turns = [[_turn(calls) for calls in contenders] for _ in range(CPU_REPEATS)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def time_host(call: Callable[[], object]) -> float:
@@ -46,10 +51,19 @@ def time_host(call: Callable[[], object]) -> float:
     import torch
 
     times = []
-    for _ in range(REPLAYS):
+    for _ in range(HOST_BURSTS):
         times.append(_round([call] * 20))
         torch.cuda.synchronize()
     return statistics.median(times)
+
+
+def _turn(calls: Calls) -> float:
+    """Repeats the calls for TURN_SECONDS, and returns the median of the later half."""
+    end = time.perf_counter() + TURN_SECONDS
+    times = [_round(calls)]
+    while time.perf_counter() < end:
+        times.append(_round(calls))
+    return statistics.median(times[len(times) // 2 :])
 
 
 def _round(calls: Calls) -> float:
