@@ -41,7 +41,7 @@ void GroupedGemm::run(const Context& context) const {
 }
 
 std::string GroupedGemm::explain() const {
-  if (backend_ == Backend::sm90) return plan::describe(passes_, hardware_of(device_), options_);
+  if (backend_ == Backend::sm90) return plan::describe(passes_, cuda::hardware_with_clusters(device_), options_);
   const bool vectors = backend_ == Backend::cpu && cpu::has_avx2();
   return concat(name(backend_), ": ", vectors ? "AVX2" : "plain loops", " on ", cpu::thread_count(), " threads\n");
 }

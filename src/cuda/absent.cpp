@@ -20,6 +20,8 @@ std::string product_name(int device) { refuse_device(device); }
 
 plan::Hardware hardware(int device) { refuse_device(device); }
 
+plan::Hardware hardware_with_clusters(int device) { refuse_device(device); }
+
 void init(int device) { refuse_device(device); }
 
 void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOptions& /*options*/) {

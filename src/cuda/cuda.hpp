@@ -19,6 +19,9 @@ std::string product_name(int device);
 /// Refuses a device that is not there.
 plan::Hardware hardware(int device);
 
+/// The same with its clusters, to count which the device is set up.
+plan::Hardware hardware_with_clusters(int device);
+
 void init(int device);
 
 /// The context's workspace is large enough.

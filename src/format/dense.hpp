@@ -96,4 +96,8 @@ BLOCKSCALE_INLINE bool is_aligned(const void* pointer, std::int64_t bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }
 
+BLOCKSCALE_INLINE bool rows_aligned(const std::uint8_t* first, std::int64_t stride, int bytes) {
+  return is_aligned(first, bytes) && stride % bytes == 0;
+}
+
 }  // namespace blockscale

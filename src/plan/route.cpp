@@ -19,10 +19,6 @@ Scheme scheme_of(const Matrix& a, const Matrix& b) {
   return b.bits == 8 ? Scheme::mxfp6_bytes_bf16 : Scheme::mxfp6_bf16;
 }
 
-bool rows_aligned(const std::uint8_t* first, std::int64_t stride, int bytes) {
-  return is_aligned(first, bytes) && stride % bytes == 0;
-}
-
 /// The narrow kernel reads straight from memory, in the widest loads that a format allows.
 bool can_stream(const Matrix& x) {
   if (!rows_aligned(x.codes, x.tiled ? 0 : x.code_stride, x.bits == 6 ? 8 : 16)) return false;

@@ -32,6 +32,18 @@ inline constexpr int kSchemes = static_cast<int>(Scheme::fp8_row_blocks) + 1;
 constexpr bool uses_fp8_cores(Scheme scheme) { return scheme >= Scheme::fp8_plain; }
 constexpr bool uses_fp16(Scheme scheme) { return scheme == Scheme::nvfp4_f16 || scheme == Scheme::e4m3_f16; }
 
+/// Only BF16 meets MX operands, and it cannot hold those with the most extreme scales.
+constexpr bool may_need_repair(Scheme scheme) { return !uses_fp16(scheme) && !uses_fp8_cores(scheme); }
+
+/// Returns visit<scheme>().
+template <int First = 0, class Visit>
+auto with_scheme(Scheme scheme, Visit visit) {
+  if constexpr (First + 1 < kSchemes) {
+    if (scheme != static_cast<Scheme>(First)) return with_scheme<First + 1>(scheme, visit);
+  }
+  return visit.template operator()<static_cast<Scheme>(First)>();
+}
+
 struct Route {
   Kernel kernel;
   Scheme scheme;

@@ -61,7 +61,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
 
 SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
   // Deeper queues of weights only delay the loads that are needed first.
-  const int most = traits.token_bytes == 128 ? 6 : 4;
+  int most = traits.token_bytes == 128 ? 6 : 4;
   SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
   const auto grow = [&](std::uint8_t& slots) {
     ++slots;

@@ -3,15 +3,20 @@
 
 #include <cuda_runtime_api.h>
 
-#include "blockscale/gemm.hpp"
+#include "plan/expansion.hpp"
 
 namespace blockscale::cuda {
 
 /// Once for each device.
 cudaError_t configure_expansion();
 
-/// Expands the groups one after another from `to`. A kernel that is launched next, with dependent launch, starts only
-/// once the stream's work before this call is done, and must wait before it reads the expansion.
-void expand(std::span<const Group> groups, std::byte* to, cudaStream_t stream);
+/// Expands the products one after another from `to`. The kernel that follows, by dependent launch, must wait before it
+/// reads the expansion. A wide one starts only once the stream's work before this call is done.
+void expand(std::span<const Product> products, const plan::Route& route, std::byte* to, cudaStream_t stream);
+
+/// Where the flags of an expansion are, or null if it has none.
+inline const std::uint8_t* flags_of(const std::byte* expanded, const Matrix& a, const plan::Route& route) {
+  return is_mx(a.kind) ? reinterpret_cast<const std::uint8_t*>(expanded + plan::value_bytes(a, route)) : nullptr;
+}
 
 }  // namespace blockscale::cuda

@@ -37,14 +37,33 @@ __device__ __forceinline__ uint4 load_shared_16(Shared from) {
   return v;
 }
 
-__device__ __forceinline__ std::uint32_t load_shared_2(Shared from) {
-  std::uint32_t v = 0;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(from) : "memory");
+__device__ __forceinline__ uint2 load_shared_8(Shared from) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
   return v;
 }
 
-__device__ __forceinline__ void store_shared_4(Shared to, std::uint32_t v) {
-  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(v) : "memory");
+/// 1, 2 or 4 bytes.
+template <int Bytes>
+__device__ __forceinline__ std::uint32_t load_shared(Shared from) {
+  std::uint32_t v = 0;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(v) : "r"(from), "n"(8 * Bytes) : "memory");
+  return v;
+}
+
+template <int Bytes>
+__device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
+  asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
+}
+
+/// Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ uint4 load_matrices(Shared row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(row)
+               : "memory");
+  return v;
 }
 
 /// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
@@ -69,6 +88,42 @@ __device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parit
       "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
+}
+
+/// Waits for some of the block's threads, on a barrier other than that of __syncthreads.
+template <int Threads>
+__device__ __forceinline__ void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+// Clusters. Their barrier counts the threads that have not exited, and orders memory.
+
+/// Without clusters, each block is one.
+__device__ __forceinline__ unsigned cluster_in_grid() {
+  unsigned index = 0;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ unsigned block_in_cluster() {
+  unsigned rank = 0;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Reads the shared memory of a block of this cluster.
+__device__ __forceinline__ float4 load_cluster_16(Shared from, int block) {
+  float4 v;
+  asm volatile(
+      "{ .reg .u32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(from), "r"(block)
+      : "memory");
+  return v;
 }
 
 // Asynchronous copies from global to shared memory.
@@ -105,6 +160,14 @@ __device__ __forceinline__ void tma_copy_box(Shared to, const CUtensorMap& map, 
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Requests to L2.
+
+__device__ __forceinline__ void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
 }
 
 // Dependent launch.

@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "cuda/common/expand.hpp"
+#include "cuda/common/generic.hpp"
 #include "cuda/cuda.hpp"
-#include "cuda/sm90/params.hpp"
+#include "cuda/narrow/narrow.hpp"
+#include "cuda/sm90/sm90.hpp"
 #include "plan/refuse.hpp"
 
 namespace blockscale::cuda {
@@ -18,6 +20,7 @@ struct DeviceState {
   std::once_flag described;
   std::once_flag configured;
   plan::Hardware hardware;
+  plan::Hardware with_clusters;
 };
 
 DeviceState& state_of(int device) {
@@ -49,6 +52,20 @@ const Driver& driver() {
   static const Driver functions;
   return functions;
 }
+
+struct Launch {
+  Launch(const LaunchSize& size, cudaStream_t stream)
+      : config{dim3(size.blocks), dim3(size.threads),        static_cast<std::size_t>(size.shared_bytes), stream,
+               attributes.data(), size.cluster > 1 ? 2U : 1U} {
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {static_cast<unsigned>(size.cluster), 1, 1};
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config;
+};
 
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
@@ -92,27 +109,36 @@ plan::Hardware hardware(int device) {
   return state.hardware;
 }
 
+plan::Hardware hardware_with_clusters(int device) { return DeviceScope(device).hardware(); }
+
 void init(int device) { const DeviceScope scope(device); }
 
 DeviceScope::SavedContext::SavedContext() : restore_(driver().set_context) { driver().get_context(&context_); }
 
-DeviceScope::DeviceScope(int device) {
+DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters) {
   check(cudaSetDevice(device), "selecting the GPU");
-  std::call_once(state_of(device).configured, [] {
+  std::call_once(state_of(device).configured, [device] {
     check(load_quantizers(), "loading the quantizers");
     check(configure_expansion(), "loading the expansion kernel");
-    check(sm90::configure_kernel(), "loading the sm90 kernel");
+    check(load_generic(), "loading the generic kernel");
+    check(narrow::load_kernels(), "loading the narrow kernels");
+    check(sm90::configure_kernels(), "loading the wide kernels");
+    plan::Hardware& full = state_of(device).with_clusters = cuda::hardware(device);
+    for (int size = 2; size <= plan::kMaxCluster; ++size) full.clusters[size] = sm90::resident_clusters(size);
   });
 }
 
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(size.blocks), dim3(size.threads), static_cast<std::size_t>(size.shared_bytes), stream, &overlap, 1};
   void* arguments = const_cast<void*>(argument);
-  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  const Launch launch(size, stream);
+  check(cudaLaunchKernelExC(&launch.config, kernel, &arguments), "launching a kernel");
+}
+
+int resident_clusters(const void* kernel, const LaunchSize& size) {
+  int count = 0;
+  const Launch launch(size, nullptr);
+  check(cudaOccupancyMaxActiveClusters(&count, kernel, &launch.config), "asking about the GPU");
+  return count;
 }
 
 bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride) {
@@ -127,10 +153,11 @@ void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& siz
   const auto row_stride = static_cast<cuuint64_t>(size.rows == 1 ? size.row_bytes : stride);
   const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows)};
   const std::array<cuuint32_t, 2> steps{1, 1};
-  const CUresult status = driver().encode_tensor_map(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(), &row_stride, box_extent.data(),
-      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(),
+                                 &row_stride, box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 box.row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error(concat("CUDA refused a tensor map with error ", status));
 }
 

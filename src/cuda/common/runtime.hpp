@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "plan/backend.hpp"
+
 namespace blockscale::cuda {
 
 /// Throws std::runtime_error unless the call succeeded.
@@ -16,6 +18,9 @@ void check(cudaError_t status, const char* doing);
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
+
+  /// With its clusters.
+  [[nodiscard]] const plan::Hardware& hardware() const { return hardware_; }
 
  private:
   class SavedContext {
@@ -30,6 +35,7 @@ class DeviceScope {
     CUcontext context_ = nullptr;
   };
 
+  const plan::Hardware& hardware_;
   SavedContext saved_;
 };
 
@@ -40,7 +46,11 @@ struct LaunchSize {
   int blocks;
   int threads;
   int shared_bytes;
+  int cluster = 1;
 };
+
+/// How many such clusters the current device runs at once.
+int resident_clusters(const void* kernel, const LaunchSize& size);
 
 /// Launches a kernel of one argument that may start before the stream's previous kernel has ended.
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
@@ -53,7 +63,8 @@ struct ByteMatrix {
 /// Whether TMA can read such a matrix.
 bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride);
 
-/// Describes a matrix of bytes that TMA reads in boxes, unswizzled. What lies outside the matrix is read as zeros.
+/// Describes a matrix of bytes that TMA reads in boxes, swizzled if their rows are 128 bytes. What lies outside the
+/// matrix is read as zeros.
 void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
                        const ByteMatrix& box);
 

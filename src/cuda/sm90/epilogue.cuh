@@ -1,123 +1,141 @@
 // Scales a tile's sums, rounds them and stores them.
 #pragma once
 
+#include "cuda/common/decoders.cuh"
 #include "cuda/sm90/sums.cuh"
 #include "cuda/sm90/tile.cuh"
-#include "format/dense.hpp"
-#include "format/epilogue.hpp"
 #include "format/item.hpp"
 
 namespace blockscale::cuda::sm90 {
 
-__device__ __forceinline__ float value_of(const RowFactor& factor, int row) {
-  return factor.data == nullptr ? factor.value : factor.data[row * factor.stride];
-}
-
-/// What multiplies a thread's two columns of one band. It is loaded before the sums are made, which hides the wait.
-struct BandFactors {
-  float alpha;
-  float first_token_scale;
-  std::array<float, 2> weight_scales;
-
-  __device__ BandFactors(const Tile& tile, int band, unsigned thread)
-      : alpha(value_of(tile.group.output.alpha, 0)), first_token_scale(value_of(tile.group.output.token_scale, 0)) {
-#pragma unroll
-    for (unsigned i = 0; i < 2; ++i) {
-      const int row = min(band * kBandRows + static_cast<int>(OwnedRows(thread).row(i)), tile.weights.count - 1);
-      weight_scales[i] = value_of(tile.group.output.weight_scale, tile.weights.first + row);
-    }
-  }
-
-  /// It also undoes the decoder's factor on both operands, which is exact.
-  [[nodiscard]] __device__ float2 for_token(float token_scale) const {
-    const auto factor = [&](int i) {
-      return element_factor(column_factor(alpha, weight_scales[i]), token_scale) *
-             (kDecodedShortfall * kDecodedShortfall);
-    };
-    return {factor(0), factor(1)};
-  }
-};
-
-/// One thread's part in storing one band: two adjacent columns of the output, for two tokens of each octet.
-class BandStore {
+/// The terms of a thread's two columns. They are loaded before the sums are made and first used after, which hides
+/// the wait. Four lanes have the same columns, so each holds only a share.
+class HeldTerms {
  public:
-  __device__ BandStore(const Tile& tile, int band, unsigned thread)
-      : out_(tile.group.output),
-        owned_(thread),
-        first_column_(tile.weights.first + band * kBandRows),
-        columns_left_(tile.weights.count - band * kBandRows - static_cast<int>(owned_.even)),
-        first_token_(tile.tokens.first + first_owned_token(thread)),
-        tokens_left_(tile.tokens.count - first_owned_token(thread)) {}
-
-  /// For Output::direct, straight from registers. Tokens is the tile's width, so only the last octet can be short.
-  template <int Tokens>
-  __device__ __forceinline__ void direct(const BandSums<Tokens>& sums, const BandFactors& band) const {
-    if (columns_left_ <= 0) return;
-    const float2 factors = band.for_token(band.first_token_scale);
-    auto* to = start<std::uint16_t>();
-#pragma unroll
-    for (int octet = 0; octet < Tokens / kOctet; ++octet, to += kOctet * out_.stride) {
-#pragma unroll
-      for (int token = 0; token < 2; ++token) {
-        if (octet + 1 < Tokens / kOctet || octet * kOctet + token < tokens_left_) {
-          *reinterpret_cast<std::uint32_t*>(to + token * out_.stride) =
-              round_pair(scaled(&sums[4 * octet], token, factors));
-        }
-      }
-    }
+  __device__ HeldTerms(const Tile& tile, unsigned thread) {
+    const Epilogue& epilogue = tile.group.product.epilogue;
+    const int n = tile.weights.first + min(static_cast<int>(OwnedRows(thread).row(thread % 2)), tile.weights.count - 1);
+    factor_ = thread % 4 < 2    ? bits(epilogue.b_scale, n)
+              : thread % 4 == 2 ? bits(epilogue.alpha, 0)
+                                : bits(epilogue.a_scale, 0);
+    bias_ = bits(epilogue.bias, n);
   }
 
-  /// For any output, from sums in local memory. It is one loop, so that it need not be compiled for each width.
-  __device__ __forceinline__ void general(const float4* octets, const BandFactors& band) const {
-    if (columns_left_ <= 0) return;
-#pragma unroll 4
-    for (int first = 0; first < tokens_left_; first += kOctet) {
-      const auto sums = bits_as<std::array<float, 4>>(float4(octets[first / kOctet]));
-#pragma unroll
-      for (int token = 0; token < 2; ++token) {
-        if (first + token >= tokens_left_) break;
-        const float2 values =
-            scaled(sums.data(), token, band.for_token(value_of(out_.token_scale, first_token_ + first + token)));
-        const std::int64_t offset = (first + token) * out_.stride;
-        if (out_.dtype == DType::float32) {
-          store_pair(start<float>() + offset, owned_.swapped != 0 ? float2{values.y, values.x} : values);
-        } else {
-          store_pair(start<std::uint16_t>() + offset, bits_as<ushort2>(round_pair(values)));
-        }
-      }
-    }
+  [[nodiscard]] __device__ float first_row_factor() const { return bits_as<float>(from_lane(factor_, 3)); }
+
+  [[nodiscard]] __device__ std::array<ColumnTerms, 2> columns(DType bias_type) const {
+    const auto half = static_cast<std::uint16_t>(bias_);
+    const float bias = bias_type == DType::float32   ? bits_as<float>(bias_)
+                       : bias_type == DType::float16 ? Float16::widen(half)
+                                                     : BFloat16::widen(half);
+    const float factor = bits_as<float>(from_lane(factor_, 2)) * bits_as<float>(factor_);
+    return {{{from_lane(factor, 0), from_lane(bias, 0)}, {from_lane(factor, 1), from_lane(bias, 1)}}};
   }
 
  private:
-  __device__ static float2 scaled(const float* octet, int token, float2 factors) {
-    return {octet[token] * factors.x, octet[2 + token] * factors.y};
+  __device__ static std::uint32_t bits(const Values& values, int index) {
+    if (values.data == nullptr) return bits_as<std::uint32_t>(values.constant);
+    if (values.dtype == DType::float32) return static_cast<const std::uint32_t*>(values.data)[index * values.stride];
+    return static_cast<const std::uint16_t*>(values.data)[index * values.stride];
   }
 
+  template <class Item>
+  __device__ static Item from_lane(Item item, int lane) {
+    return __shfl_sync(~0U, item, lane, 4);
+  }
+
+  std::uint32_t factor_;
+  std::uint32_t bias_;
+};
+
+/// One thread's part in storing a tile: two adjacent columns of the output, for two tokens of each octet.
+class TileStore {
+ public:
+  __device__ TileStore(const Tile& tile, const HeldTerms& terms, unsigned thread)
+      : group_(tile.group),
+        epilogue_(group_.product.epilogue),
+        owned_(thread),
+        columns_(terms.columns(epilogue_.bias.dtype)),
+        first_row_factor_(terms.first_row_factor()),
+        shortfall_(shortfall(group_.product.a.kind) * shortfall(group_.product.b.kind)),
+        column_(tile.weights.first + static_cast<int>(owned_.even)),
+        columns_left_(tile.weights.count - static_cast<int>(owned_.even)),
+        first_token_(tile.tokens.first + first_owned_token(thread)),
+        tokens_left_(columns_left_ > 0 ? tile.tokens.count - first_owned_token(thread) : 0) {}
+
+  /// For GroupParams::direct, straight from registers. Only the last `Step` of the tokens may be absent.
+  template <int Tokens, int Step>
+  __device__ __forceinline__ void direct(const Sums<Tokens>& sums) const {
+    if (columns_left_ <= 0) return;
+    std::array<ColumnTerms, 2> columns = columns_;
+    for (ColumnTerms& column : columns) column.factor = column.factor * first_row_factor_ * shortfall_;
+    auto* to = start<std::uint16_t>();
+#pragma unroll
+    for (int first = 0; first < Tokens; first += kOctet, to += kOctet * epilogue_.stride) {
+#pragma unroll
+      for (int token = 0; token < 2; ++token) {
+        if (first < Tokens - Step || first + token < tokens_left_) {
+          const float2 values{Epilogue::scaled(sums[first / 2 + token], columns[0], 1.0F),
+                              Epilogue::scaled(sums[first / 2 + 2 + token], columns[1], 1.0F)};
+          *reinterpret_cast<std::uint32_t*>(to + token * epilogue_.stride) = round_pair(values);
+        }
+      }
+    }
+  }
+
+  /// For any output, from sums in memory, `stride` items an octet. It stores every `step`-th octet from `first`.
+  /// It is one loop, so that it need not be compiled for each width.
+  __device__ __forceinline__ void general(const float4* octets, int stride, int first, int step) const {
+    with_dtype(epilogue_.dtype, [&]<class Out>(Out) {
+      const bool uniform = epilogue_.a_scale.stride == 0 && epilogue_.row_scale.data == nullptr;
+#pragma unroll 2
+      for (int octet = first; octet * kOctet < tokens_left_; octet += step) {
+        const float4 sums = octets[octet * stride];
+        const int token = octet * kOctet;
+        const int second = min(token + 1, tokens_left_ - 1);
+        std::array<RowTerms, 2> rows{{{first_row_factor_, 1.0F}, {first_row_factor_, 1.0F}}};
+        if (!uniform) rows = {epilogue_.row(first_token_ + token), epilogue_.row(first_token_ + second)};
+        store<Out>(token, {sums.x, sums.z}, rows[0]);
+        if (second != token) store<Out>(second, {sums.y, sums.w}, rows[1]);
+      }
+    });
+  }
+
+ private:
   /// Both values in the 16-bit output type, in the order of their columns.
   [[nodiscard]] __device__ std::uint32_t round_pair(float2 values) const {
-    const auto bits = out_.dtype == DType::float16 ? bits_as<std::uint32_t>(__float22half2_rn(values))
-                                                   : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
+    const auto bits = epilogue_.dtype == DType::float16 ? bits_as<std::uint32_t>(__float22half2_rn(values))
+                                                        : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
     return __byte_perm(bits, 0, owned_.swapped != 0 ? 0x1032 : 0x3210);
   }
 
   template <class Item>
   [[nodiscard]] __device__ Item* start() const {
-    return static_cast<Item*>(out_.data) + first_token_ * out_.stride + first_column_ + owned_.even;
+    return static_cast<Item*>(epilogue_.out) + first_token_ * epilogue_.stride + column_;
   }
 
-  template <class Item, class Pair>
-  __device__ void store_pair(Item* to, Pair pair) const {
-    if (out_.paired) {
+  template <class Out>
+  __device__ __forceinline__ void store(int token, float2 sums, const RowTerms& row) const {
+    using Pair = std::array<typename Out::Bits, 2>;
+    Pair pair{epilogue_.finish<Out>(sums.x * shortfall_, columns_[0], row),
+              epilogue_.finish<Out>(sums.y * shortfall_, columns_[1], row)};
+    if (owned_.swapped != 0) pair = {pair[1], pair[0]};
+    auto* const to = start<typename Out::Bits>() + token * epilogue_.stride;
+    if (group_.paired) {
       store_word(to, bits_as<std::conditional_t<sizeof(Pair) == 8, uint2, std::uint32_t>>(pair));
     } else {
-      to[0] = pair.x;
-      if (columns_left_ > 1) to[1] = pair.y;
+      to[0] = pair[0];
+      if (columns_left_ > 1) to[1] = pair[1];
     }
   }
 
-  const Output& out_;
+  const GroupParams& group_;
+  const Epilogue& epilogue_;
   OwnedRows owned_;
-  int first_column_;
+  std::array<ColumnTerms, 2> columns_;
+  float first_row_factor_;
+  float shortfall_;
+  int column_;
   int columns_left_;
   int first_token_;
   int tokens_left_;

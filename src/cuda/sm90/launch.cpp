@@ -1,83 +1,89 @@
-// Turns groups and their plan into the kernel's arguments.
+// Turns products and their plan into the wide kernel's arguments.
 #include "cuda/common/expand.hpp"
 #include "cuda/common/runtime.hpp"
-#include "cuda/cuda.hpp"
 #include "cuda/sm90/params.hpp"
+#include "cuda/sm90/sm90.hpp"
 
-namespace blockscale::cuda {
-namespace sm90 {
+namespace blockscale::cuda::sm90 {
 namespace {
 
-bool rows_aligned(const Strided<const std::uint8_t>& rows, int bytes) {
-  return is_aligned(rows.data, bytes) && rows.row_stride % bytes == 0;
+const void* kernel_of(Scheme scheme) {
+  return plan::with_scheme(scheme, []<Scheme S> { return kernel<S>(); });
 }
 
-Weights describe_weights(const QuantizedView& q, int tile_rows, CUtensorMap& map) {
-  Weights weights{q.codes.data,   q.scales.data,    q.codes.row_stride, q.scales.row_stride,
-                  q.scale_layout, Transport::bytes, Transport::bytes};
-  const ByteMatrix codes{q.shape.cols / Nvfp4::kBlock * Nvfp4::kBlockBytes, q.shape.rows};
-  if (suits_tma(q.codes.data, codes, q.codes.row_stride)) {
-    weights.code_transport = Transport::tma;
-    encode_tensor_map(map, q.codes.data, codes, q.codes.row_stride, {kStageRowBytes, tile_rows});
-  } else if (rows_aligned(q.codes, Nvfp4::kBlockBytes)) {
-    weights.code_transport = Transport::async;
+/// Fills in the map if TMA can read the codes.
+Transport describe_codes(const Matrix& x, int box_rows, CUtensorMap& map) {
+  const ByteMatrix box{kStageK / 8 * x.bits, box_rows};
+  if (x.tiled) {
+    const std::int64_t rows = round_up(std::int64_t{x.rows}, Tiled::kRows) * plan::stage_count(x.cols);
+    encode_tensor_map(map, x.codes, {box.row_bytes, rows}, box.row_bytes, box);
+    return Transport::tma;
   }
-  if (q.scale_layout == ScaleLayout::interleaved) {
-    if (q.shape.cols > 0 && is_aligned(q.scales.data, 16)) weights.scale_transport = Transport::tma;
-  } else if (rows_aligned(q.scales, Interleaved::kBlocks)) {
-    weights.scale_transport = Transport::async;
+  const ByteMatrix codes{std::int64_t{x.cols} * x.bits / 8, x.rows};
+  if (!suits_tma(x.codes, codes, x.code_stride)) {
+    return rows_aligned(x.codes, x.code_stride, 8) ? Transport::async : Transport::bytes;
   }
-  return weights;
+  encode_tensor_map(map, x.codes, codes, x.code_stride, box);
+  return Transport::tma;
 }
 
-RowFactor describe_factor(const Factor& factor) {
-  return {factor.array.data, factor.array.data == nullptr ? 0 : factor.array.row_stride, factor.value};
+Transport describe_scales(const Matrix& x) {
+  if (x.interleaved) return is_aligned(x.scales, 16) ? Transport::tma : Transport::bytes;
+  return rows_aligned(x.scales, x.scale_stride, 4) ? Transport::async : Transport::bytes;
 }
 
-Output describe_output(const Group& group) {
-  const DenseOutput& out = group.out;
-  const bool paired = out.shape.cols % 2 == 0 && out.row_stride % 2 == 0 &&
-                      is_aligned(out.data, std::int64_t{2} * element_bytes(out.dtype));
-  const RowFactor token_scale = describe_factor(group.a.global_scale);
-  const bool direct = paired && out.dtype != DType::float32 && token_scale.stride == 0;
-  return {out.data,    out.row_stride,
-          out.dtype,   paired,
-          direct,      describe_factor(group.alpha),
-          token_scale, describe_factor(group.b.global_scale)};
+void describe_output(const Product& product, int cluster, GroupParams& group) {
+  const Epilogue& epilogue = product.epilogue;
+  group.paired = product.b.rows % 2 == 0 && epilogue.stride % 2 == 0 &&
+                 is_aligned(epilogue.out, std::int64_t{2} * element_bytes(epilogue.dtype));
+  group.direct = group.paired && cluster == 1 && epilogue.dtype != DType::float32 && epilogue.a_scale.stride == 0 &&
+                 epilogue.row_scale.data == nullptr;
 }
 
 }  // namespace
-}  // namespace sm90
 
-void sm90_gemm(std::span<const Group> groups, std::byte* expanded, const Context& context, const TileHint& hint) {
-  using namespace sm90;
-  const DeviceScope scope(context.device);
-  auto* const stream = static_cast<cudaStream_t>(context.stream);
-  const int multiprocessors = hardware(context.device).multiprocessors;
-  expand(groups, expanded, stream);
+cudaError_t configure_kernels() {
+  for (int scheme = 0; scheme < plan::kSchemes; ++scheme) {
+    cudaFuncSetAttribute(kernel_of(static_cast<Scheme>(scheme)), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         kSharedBytes);
+  }
+  return cudaGetLastError();
+}
 
-  Params params;
+int resident_clusters(int size) { return cuda::resident_clusters(kernel_of({}), {size, kThreads, kSharedBytes, size}); }
+
+void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
+            const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {
+  Fp8Params params;  // the other kernels take only its first part
   params.continues_pass = false;
-  for_each_launch(groups, multiprocessors, hint, [&](std::span<const Group> launched, const Plan& plan) {
+  params.splits = route.splits ? 1 : 0;
+  for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
+    params.cluster = static_cast<std::uint8_t>(plan.cluster);
     params.schedule = plan.schedule;
     params.layouts = plan.layouts;
     for (std::size_t g = 0; g < launched.size(); ++g) {
-      const Group& group = launched[g];
-      const Tiling& tiling = plan.tilings[g];
-      const auto [m, n, k] = problem_of(group);
-      params.groups[g] = {tiling,
-                          m,
-                          n,
-                          k / Nvfp4::kBlock,
-                          expanded,
-                          describe_weights(group.b, tiling.bands * kBandRows, params.code_maps[g]),
-                          describe_output(group)};
-      expanded += plan::expanded_bytes(group.a.shape);
+      const Product& product = launched[g];
+      GroupParams& group = params.groups[g];
+      group.tiling = plan.tilings[g];
+      group.product = product;
+      group.code_transport = describe_codes(product.b, kTileRows, params.code_maps[g]);
+      group.scale_transport = describe_scales(product.b);
+      describe_output(product, plan.cluster, group);
+      group.expanded = expanded;
+      group.token_flags = flags_of(expanded, product.a, route);
+      if (route.expands) {
+        expanded += plan::expanded_bytes(product.a, route);
+      } else {
+        // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
+        const bool tma = describe_codes(product.a, group.tiling.tokens, params.token_maps[g]) == Transport::tma;
+        group.token_transport = tma ? Transport::tma : Transport::bytes;
+      }
     }
-    params.ends_pass = &launched.back() == &groups.back();
-    launch_kernel(params, stream);
+    params.ends_pass = &launched.back() == &products.back();
+    launch_dependent(kernel_of(route.scheme),
+                     {plan.schedule.block_count * plan.cluster, kThreads, kSharedBytes, plan.cluster}, &params, stream);
     params.continues_pass = true;
   });
 }
 
-}  // namespace blockscale::cuda
+}  // namespace blockscale::cuda::sm90

@@ -1,19 +1,18 @@
-// Loader warps fill the rings. Each has one job: a tile's tokens, its weights' codes, or half of its weights' scales.
+// Loader warps that fill the rings with tokens and with the weights' codes.
 #pragma once
 
 #include "cuda/sm90/tile.cuh"
 
 namespace blockscale::cuda::sm90 {
 
-inline constexpr int kScaleWarps = 2;
-
 /// Weights stream through L2, and must not push out the tokens that every block reads again.
 inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
+/// Calls fill(stage) as each slot comes free. Stages count from the start of K.
 template <class Fill>
 __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill) {
 #pragma unroll 1
-  for (int stage = 0; stage < tile.group.tiling.stages; ++stage) {
+  for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
     ring.wait_released();
     fill(stage);
     __syncwarp();
@@ -21,8 +20,8 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
   }
 }
 
-__device__ __forceinline__ void load_tokens(const Tile& tile, Ring& ring) {
-  const std::int64_t stage_bytes = std::int64_t{ceil_div(tile.group.tokens, kOctet)} * kOctetBytes;
+__device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring) {
+  const std::int64_t stage_bytes = std::int64_t{ceil_div(tile.group.product.a.rows, kOctet)} * kOctetBytes;
   const std::byte* from = tile.group.expanded + std::int64_t{tile.tokens.first / kOctet} * kOctetBytes;
   const int bytes = ceil_div(tile.tokens.count, kOctet) * kOctetBytes;
   fill_stages(tile, ring, [&](int stage) {
@@ -32,114 +31,81 @@ __device__ __forceinline__ void load_tokens(const Tile& tile, Ring& ring) {
   });
 }
 
-/// Up to four bytes from any address.
-__device__ __forceinline__ std::uint32_t read_bytes(const std::uint8_t* from, int count) {
+/// Four bytes from any address.
+__device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from) {
   std::uint32_t word = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) word |= (i < count ? std::uint32_t{from[i]} : 0) << 8 * i;
+  for (int i = 0; i < 4; ++i) word |= std::uint32_t{from[i]} << 8 * i;
   return word;
 }
 
-/// A lane copies one block of every fourth row.
-__device__ __forceinline__ void gather_codes(const Tile& tile, ptx::Shared slot, int stage) {
-  constexpr int kStep = 32 / kStageBlocks;
-  const Weights& weights = tile.group.weights;
-  const int row = static_cast<int>(threadIdx.x % 32 / kStageBlocks);
-  const int block = static_cast<int>(threadIdx.x % kStageBlocks);
-  if (stage * kStageBlocks + block >= tile.group.blocks) return;
-  const std::uint8_t* from = weights.codes + (tile.weights.first + row) * weights.code_stride +
-                             (stage * kStageRowBytes + code_place(0, block));
-  const std::int64_t step = kStep * weights.code_stride;
-  if (weights.code_transport == Transport::async) {
+/// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
+template <int RowBytes>
+struct CodeLoader {
+  const Matrix& matrix;
+  const CUtensorMap& map;
+  Transport transport;
+  Rows rows;
+  int box_rows;
+  ptx::Eviction eviction;
+
+  __device__ __forceinline__ void prefetch(const Tile& tile, int stages) const {
+    if (transport != Transport::tma || !ptx::elect_one()) return;
+#pragma unroll 1
+    for (int i = 0; i < min(stages, tile.stages); ++i) {
+      const int2 corner = box(tile.first_stage + i);
+      ptx::prefetch_box(map, corner.x, corner.y);
+    }
+  }
+
+  __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
+    if (transport == Transport::tma) {
+      fill_stages(tile, ring, [&](int stage) {
+        if (!ptx::elect_one()) return;
+        const int2 corner = box(stage >> tile.splits);
+        ptx::barrier_arrive_expecting(ring.filled(), box_rows * RowBytes);
+        ptx::tma_copy_box(ring.slot(), map, corner.x, corner.y, ring.filled(), eviction);
+      });
+    } else {
+      fill_stages(tile, ring, [&](int stage) {
+        gather(ring.slot(), stage >> tile.splits);
+        ring.publish_copies();
+      });
+    }
+  }
+
+ private:
+  /// To TMA, prepared weights are one column of tiles.
+  [[nodiscard]] __device__ int2 box(int stage) const {
+    if (!matrix.tiled) return {stage * RowBytes, rows.first};
+    return {0, rows.first * plan::stage_count(matrix.cols) + stage * Tiled::kRows};
+  }
+
+  /// A lane copies 8 bytes of every second or fourth row.
+  __device__ __forceinline__ void gather(ptx::Shared slot, int stage) const {
+    constexpr int kPieces = RowBytes / 8;
+    constexpr int kStep = 32 / kPieces;
+    const int first = static_cast<int>(threadIdx.x % 32 / kPieces);
+    const int byte = static_cast<int>(threadIdx.x % 32 % kPieces) * 8;
+    if (first >= kStep) return;
+    const bool present = byte < min(matrix.cols - stage * kStageK, kStageK) * RowBytes / kStageK;
+    const std::uint8_t* from = matrix.codes + (rows.first + first) * matrix.code_stride + (stage * RowBytes + byte);
+    const std::int64_t step = kStep * matrix.code_stride;
+    if (present && transport == Transport::async) {
 #pragma unroll 4
-    for (int r = row; r < tile.weights.count; r += kStep, from += step) {
-      ptx::copy_async<Nvfp4::kBlockBytes>(slot + code_place(r, block), from);
-    }
-  } else {
-#pragma unroll 1
-    for (int r = row; r < tile.weights.count; r += kStep, from += step) {
-      const uint2 words = {read_bytes(from, 4), read_bytes(from + 4, 4)};
-      ptx::store_shared_4(slot + code_place(r, block), words.x);
-      ptx::store_shared_4(slot + code_place(r, block) + 4, words.y);
-    }
-  }
-}
-
-__device__ __forceinline__ void load_codes(const Tile& tile, const CUtensorMap& map, Ring& ring) {
-  if (tile.group.weights.code_transport == Transport::tma) {
-    if (ptx::elect_one()) ptx::prefetch_map(map);
-    fill_stages(tile, ring, [&](int stage) {
-      if (!ptx::elect_one()) return;
-      ptx::barrier_arrive_expecting(ring.filled(), tile.group.tiling.bands * kBandRows * kStageRowBytes);
-      ptx::tma_copy_box(ring.slot(), map, stage * kStageRowBytes, tile.weights.first, ring.filled(), kWeightEviction);
-    });
-  } else {
-    fill_stages(tile, ring, [&](int stage) {
-      gather_codes(tile, ring.slot(), stage);
-      ring.publish_copies();
-    });
-  }
-}
-
-/// A thread of the two warps copies four scales, half of a stage's, from every 32nd row.
-__device__ __forceinline__ void gather_scales(const Tile& tile, int part, Ring& ring) {
-  constexpr int kStep = 32 * kScaleWarps / 2;
-  constexpr int kBandSteps = kBandRows / kStep;
-  const Weights& weights = tile.group.weights;
-  const int row = static_cast<int>(part * 32 + threadIdx.x % 32) / 2;
-  const int block = static_cast<int>(threadIdx.x % 2) * Interleaved::kBlocks;
-  const auto offset = [&](int r, int b) {
-    return scale_offset(weights.scale_layout, weights.scale_stride, r, b, tile.group.blocks);
-  };
-  const std::uint8_t* start = weights.scales + offset(tile.weights.first + row, block);
-  const unsigned place = scale_place(tile.group.tiling.bands, row, block);
-  const int rows_left = tile.weights.count - row;
-
-  fill_stages(tile, ring, [&](int stage) {
-    const int present = min(Interleaved::kBlocks, tile.group.blocks - stage * kStageBlocks - block);
-#pragma unroll 1
-    for (int first = 0; first < rows_left && present > 0; first += kBandRows) {
-      const std::uint8_t* from = start + offset(first, stage * kStageBlocks);
-      const std::int64_t step = offset(kStep, 0);
-      const auto each_row = [&](auto act) {
-#pragma unroll
-        for (int i = 0; i < kBandSteps; ++i) {
-          if (first + i * kStep < rows_left)
-            act(i, ring.slot() + place + first * kStageBlocks + scale_place(0, i * kStep, 0));
-        }
-      };
-      if (weights.scale_transport == Transport::async && present == Interleaved::kBlocks) {
-        each_row([&](int i, ptx::Shared to) { ptx::copy_async<Interleaved::kBlocks>(to, from + i * step); });
-      } else {
-        std::array<std::uint32_t, kBandSteps> words{};
-        each_row([&](int i, ptx::Shared) { words[i] = read_bytes(from + i * step, present); });
-        each_row([&](int i, ptx::Shared to) { ptx::store_shared_4(to, words[i]); });
+      for (int r = first; r < rows.count; r += kStep, from += step) {
+        ptx::copy_async<8>(slot + code_place<RowBytes>(r, byte), from);
       }
+      return;
     }
-    ring.publish_copies();
-  });
-}
-
-/// With TMA, each of the two warps has one band.
-__device__ __forceinline__ void load_scales(const Tile& tile, int part, Ring& ring) {
-  static_assert(kScaleWarps == kMaxBands);
-  if (tile.group.weights.scale_transport != Transport::tma) {
-    gather_scales(tile, part, ring);
-  } else if (part * kBandRows >= tile.weights.count) {
-    fill_stages(tile, ring, [&](int) { ring.publish(); });
-  } else {
-    const std::int64_t band_bytes =
-        std::int64_t{ceil_div(tile.group.blocks, Interleaved::kBlocks)} * Interleaved::kAtomBytes;
-    const std::uint8_t* from = tile.group.weights.scales + (tile.weights.first / kBandRows + part) * band_bytes;
-    const unsigned place = scale_place(tile.group.tiling.bands, part * kBandRows, 0);
-    fill_stages(tile, ring, [&](int stage) {
-      if (!ptx::elect_one()) return;
-      const std::int64_t done = std::int64_t{stage} * kStageScaleBytes;
-      const int bytes = band_bytes - done < kStageScaleBytes ? Interleaved::kAtomBytes : kStageScaleBytes;
-      ptx::barrier_arrive_expecting(ring.filled(), bytes);
-      ptx::tma_copy(ring.slot() + place, from + done, bytes, ring.filled(), kWeightEviction);
-    });
+#pragma unroll 1
+    for (int r = first; r < rows.count; r += kStep, from += step) {
+      const uint2 words = present ? uint2{read_word(from), read_word(from + 4)} : uint2{};
+      ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte), words.x);
+      ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte) + 4, words.y);
+    }
+    ptx::fence_async_proxy();  // wgmma reads tokens
   }
-}
+};
 
 }  // namespace blockscale::cuda::sm90

@@ -1,4 +1,4 @@
-// The arguments of the sm90 kernel. Groups, schedule and tensor maps all travel in the launch itself.
+// The arguments of the wide kernel. Groups, schedule and tensor maps all travel in the launch itself.
 #pragma once
 
 #include <cuda.h>
@@ -11,7 +11,12 @@ namespace blockscale::cuda::sm90 {
 using namespace plan::sm90;
 using plan::kOctet;
 using plan::kOctetBytes;
-using plan::kStageBlocks;
+using plan::kStageK;
+using plan::Scheme;
+
+inline constexpr int kLoaderWarps = 4;
+inline constexpr int kMultiplierWarps = 8;
+inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
 
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
@@ -20,58 +25,37 @@ enum class Transport : std::uint8_t {
   bytes,  ///< Anything.
 };
 
-struct Weights {
-  const std::uint8_t* codes;
-  const std::uint8_t* scales;
-  std::int64_t code_stride;
-  std::int64_t scale_stride;
-  ScaleLayout scale_layout;
-  Transport code_transport;
-  Transport scale_transport;
-};
-
-/// A Factor of one matrix.
-struct RowFactor {
-  const float* data;
-  std::int64_t stride;
-  float value;
-};
-
-struct Output {
-  void* data;
-  std::int64_t stride;
-  DType dtype;
-  bool paired;  ///< N is even and every row is aligned to two elements.
-  bool direct;  ///< It is also 16-bit, and all tokens have one global scale.
-  RowFactor alpha;
-  RowFactor token_scale;
-  RowFactor weight_scale;
-};
-
 struct GroupParams {
   Tiling tiling;
-  std::int32_t tokens;
-  std::int32_t weight_rows;
-  std::int32_t blocks;  ///< Along K.
+  Transport token_transport;  ///< Of FP8 tokens, which are read where they are.
+  Transport code_transport;
+  Transport scale_transport;
+  bool paired;  ///< N is even and every row of the output is aligned to two elements.
+  bool direct;  ///< It is also 16-bit, and all tokens have one global scale and no row scale.
   const std::byte* expanded;
-  Weights weights;
-  Output output;
+  const std::uint8_t* token_flags;
+  Product product;
 };
 
 struct Params {
-  /// An earlier launch has already waited for the expansion, and this one need not wait for that launch.
+  /// An earlier launch has already waited for the stream's work, and this one need not wait for that launch.
   bool continues_pass;
   /// Whatever follows waits for this launch, so it may start at once.
   bool ends_pass;
+  std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
+  std::uint8_t cluster;
   plan::Schedule schedule;
   std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;
   std::array<GroupParams, plan::kMaxGroups> groups;
   std::array<CUtensorMap, plan::kMaxGroups> code_maps;
 };
 
-/// Lets the kernel use its shared memory on the current device.
-cudaError_t configure_kernel();
+struct Fp8Params : Params {
+  std::array<CUtensorMap, plan::kMaxGroups> token_maps;
+};
 
-void launch_kernel(const Params& params, cudaStream_t stream);
+/// Each scheme's kernel is compiled on its own, from instance.cu.
+template <Scheme S>
+const void* kernel();
 
 }  // namespace blockscale::cuda::sm90

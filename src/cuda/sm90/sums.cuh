@@ -1,20 +1,19 @@
 // Which part of a tile a multiplier thread holds.
 #pragma once
 
-#include "cuda/common/decode_nvfp4.cuh"
 #include "cuda/common/ptx.cuh"
 #include "cuda/sm90/params.hpp"
 
 namespace blockscale::cuda::sm90 {
 
-inline constexpr int kMultiplierWarps = 8;
+inline constexpr int kMultipliers = 32 * kMultiplierWarps;
 
 /// This thread's number among the multipliers, which follow the loaders' warpgroup.
 __device__ __forceinline__ unsigned multiplier_thread() {
-  return (ptx::opaque(threadIdx.x) - 128) % (32 * kMultiplierWarps);
+  return (ptx::opaque(threadIdx.x) - 32 * kLoaderWarps) % kMultipliers;
 }
 
-/// The two weight rows of a band that a thread owns. They are adjacent, so its results are adjacent in the output.
+/// The two weight rows that a thread owns. They are adjacent, so its results are adjacent in the output.
 /// Half the threads take them in swapped order, which spreads a warp's reads over all banks of shared memory.
 struct OwnedRows {
   unsigned even;
@@ -29,8 +28,8 @@ struct OwnedRows {
 /// A thread owns this token of each octet, and the next.
 __device__ __forceinline__ int first_owned_token(unsigned thread) { return static_cast<int>(thread % 4) * 2; }
 
-/// A thread's sums in one band, in wgmma's order: [octet][its two rows][its two tokens].
+/// A thread's sums, in wgmma's order: [octet][its two rows][its two tokens].
 template <int Tokens>
-using BandSums = std::array<float, Tokens / 2>;
+using Sums = std::array<float, Tokens / 2>;
 
 }  // namespace blockscale::cuda::sm90

@@ -1,5 +1,7 @@
-// Hopper's warpgroup matrix instruction, with its 64 x 16 operand in registers.
+// Hopper's warpgroup matrix instruction, with its operand of 64 rows in registers.
 #pragma once
+
+#include <array>
 
 #include "cuda/common/ptx.cuh"
 
@@ -11,6 +13,11 @@ __device__ __forceinline__ std::uint64_t descriptor(ptx::Shared start, int k_str
          static_cast<std::uint64_t>(row_stride >> 4) << 32;
 }
 
+/// Describes rows of 128 bytes as TMA swizzles them. They start at a multiple of 1 KB.
+__device__ __forceinline__ std::uint64_t swizzled_descriptor(ptx::Shared start) {
+  return descriptor(start, 16, 1024) | std::uint64_t{1} << 62;
+}
+
 __device__ __forceinline__ std::uint64_t advance(std::uint64_t descriptor, int bytes) {
   return descriptor + bytes / 16;
 }
@@ -18,20 +25,24 @@ __device__ __forceinline__ std::uint64_t advance(std::uint64_t descriptor, int b
 /// ptxas wants each instruction to fit the registers that a thread starts with, whatever it is given later.
 inline constexpr int kWidest = 192;
 
+/// Sets d[64 x N] to a[64 x 32 bytes] * transpose(b[N x 32 bytes]), or adds that, in FP32. A thread holds N / 2 sums.
+/// Its functions are set_T and add_T, for T in f16, bf16 and e4m3.
 template <int N>
-__device__ void instruction(float* d, uint4 a, std::uint64_t b);
+struct Instruction;
 
 // One specialization for each N, written by cmake/Wgmma.cmake: an asm statement cannot take a list of operands.
 #include "wgmma_widths.inc"
 
-/// d[64 x N] += a[64 x 16] * transpose(b[N x 16]), FP16 into FP32. A thread holds N / 2 sums.
-template <int N, int RowStride>
+/// For 16-bit inputs and any N up to 256.
+template <bool Fp16, int N, int RowStride>
 __device__ __forceinline__ void multiply_add(float* d, uint4 a, std::uint64_t b) {
-  if constexpr (N <= kWidest) {
-    instruction<N>(d, a, b);
+  if constexpr (N > kWidest) {
+    multiply_add<Fp16, 128, RowStride>(d, a, b);
+    multiply_add<Fp16, N - 128, RowStride>(d + 64, a, advance(b, 128 / 8 * RowStride));
+  } else if constexpr (Fp16) {
+    Instruction<N>::add_f16(d, a, b);
   } else {
-    instruction<128>(d, a, b);
-    instruction<N - 128>(d + 64, a, advance(b, 128 / 8 * RowStride));
+    Instruction<N>::add_bf16(d, a, b);
   }
 }
 
@@ -50,6 +61,12 @@ __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"
 
 __device__ __forceinline__ void pin(uint4& a) {
   asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
+}
+
+template <class Item, std::size_t Count>
+__device__ __forceinline__ void pin(std::array<Item, Count>& items) {
+#pragma unroll
+  for (Item& item : items) pin(item);
 }
 
 }  // namespace blockscale::cuda::wgmma

@@ -1,0 +1,15 @@
+// The product of any two operands, exact but slow.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "format/product.hpp"
+
+namespace blockscale::cuda {
+
+/// Once for each device.
+cudaError_t load_generic();
+
+void launch_generic(const Product& product, cudaStream_t stream);
+
+}  // namespace blockscale::cuda

@@ -1,0 +1,146 @@
+// Loader warps that put scales beside the weights' codes.
+#pragma once
+
+#include "cuda/sm90/loader.cuh"
+
+namespace blockscale::cuda::sm90 {
+
+inline constexpr int kScaleWarps = 2;
+inline constexpr int kScaleThreads = 32 * kScaleWarps;
+
+/// Loaders have few registers, so what follows from this number is worked out anew in each stage.
+__device__ __forceinline__ unsigned scale_thread() { return ptx::opaque(threadIdx.x) % kScaleThreads; }
+
+/// Copies the scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
+template <int Blocks>
+class ScaleByteLoader {
+ public:
+  /// `place` is where a slot has its scales.
+  __device__ ScaleByteLoader(const Tile& tile, int place)
+      : tile_(tile), b_(tile.group.product.b), place_(place), blocks_(b_.cols / (kStageK / Blocks)) {}
+
+  __device__ __forceinline__ void load(Ring& ring) const {
+    if (b_.scales == nullptr || (tile_.group.scale_transport == Transport::tma && scale_thread() >= 32)) {
+      fill_stages(tile_, ring, [&](int) { ring.publish(); });
+    } else if (b_.interleaved) {
+      load_atoms(ring);
+    } else {
+      fill_stages(tile_, ring, [&](int stage) {
+        const int block = (stage >> tile_.splits) * Blocks;
+        const bool whole = tile_.group.scale_transport == Transport::async && block + Blocks <= blocks_;
+        whole ? gather_words(ring.slot() + place_, block) : gather_bytes(ring.slot() + place_, block);
+        ring.publish_copies();
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load_atoms(Ring& ring) const {
+    constexpr int kStageBytes = Blocks * kTileRows;
+    const std::int64_t band_bytes = std::int64_t{ceil_div(blocks_, Interleaved::kBlocks)} * Interleaved::kAtomBytes;
+    const std::uint8_t* band = b_.scales + tile_.weights.first / kTileRows * band_bytes;
+    fill_stages(tile_, ring, [&](int stage) {
+      const std::int64_t done = std::int64_t{stage >> tile_.splits} * kStageBytes;
+      const int bytes = band_bytes - done < kStageBytes ? Interleaved::kAtomBytes : kStageBytes;
+      if (tile_.group.scale_transport != Transport::tma) {
+#pragma unroll 2
+        for (int i = 4 * static_cast<int>(scale_thread()); i < bytes; i += 4 * kScaleThreads) {
+          ptx::store_shared<4>(ring.slot() + place_ + i, read_word(band + done + i));
+        }
+        ring.publish();
+      } else if (ptx::elect_one()) {
+        ptx::barrier_arrive_expecting(ring.filled(), bytes);
+        ptx::tma_copy(ring.slot() + place_, band + done, bytes, ring.filled(), kWeightEviction);
+      }
+    });
+  }
+
+  /// Calls visit(i, address, place) for the thread's `Bytes` scales of its i-th row among `Count` from `first_row`.
+  template <int Bytes, int Count = kTileRows, class Visit>
+  __device__ __forceinline__ void each_piece(int first_row, int first_block, Visit visit) const {
+    constexpr int kStep = kScaleThreads * Bytes / Blocks;
+    const int row = first_row + static_cast<int>(scale_thread() * Bytes / Blocks);
+    const int block = static_cast<int>(scale_thread() * Bytes % Blocks);
+    const int rows_left = first_block + block < blocks_ ? tile_.weights.count - row : 0;
+    const std::uint8_t* from = b_.scales + (tile_.weights.first + row) * b_.scale_stride + first_block + block;
+#pragma unroll
+    for (int i = 0; i < Count / kStep; ++i, from += kStep * b_.scale_stride) {
+      if (i * kStep < rows_left) visit(i, from, scale_place<Blocks>(row, block) + scale_place<Blocks>(i * kStep, 0));
+    }
+  }
+
+  __device__ __forceinline__ void gather_words(ptx::Shared to, int block) const {
+    each_piece<4>(0, block,
+                  [&](int, const std::uint8_t* from, unsigned place) { ptx::copy_async<4>(to + place, from); });
+  }
+
+  /// A thread has several loads in flight at once, and they find their bytes in L2.
+  __device__ __forceinline__ void gather_bytes(ptx::Shared to, int block) const {
+    constexpr int kAhead = 32;
+    constexpr int kAtOnce = 8;
+    constexpr int kRows = kAtOnce * kScaleThreads / Blocks;
+    each_piece<4>(0, block + kAhead, [](int, const std::uint8_t* from, unsigned) { ptx::prefetch(from); });
+#pragma unroll 1
+    for (int row = 0; row < kTileRows; row += kRows) {
+      std::array<std::uint32_t, kAtOnce> bytes{};
+      each_piece<1, kRows>(row, block, [&](int i, const std::uint8_t* from, unsigned) { bytes[i] = *from; });
+      each_piece<1, kRows>(
+          row, block, [&](int i, const std::uint8_t*, unsigned place) { ptx::store_shared<1>(to + place, bytes[i]); });
+    }
+  }
+
+  const Tile& tile_;
+  const Matrix& b_;
+  int place_;
+  int blocks_;
+};
+
+__device__ __forceinline__ const float* block_scale(const Matrix& x, int row, int stage) {
+  return reinterpret_cast<const float*>(x.scales + (x.shared_scales ? row / 128 : row) * x.scale_stride) + stage;
+}
+
+/// Gives each token its FP32 scale, times that of the weights if their rows share it. A thread reads for one stage in
+/// four, so that the threads together use half of each sector that they touch.
+template <bool RowScales>
+__device__ __forceinline__ void load_block_scales(const Tile& tile, int place, Ring& ring) {
+  constexpr int kAtOnce = 4;
+  constexpr int kStep = kScaleThreads / kAtOnce;
+  const Matrix& a = tile.group.product.a;
+  const Matrix& b = tile.group.product.b;
+  std::array<float, kMaxTokens / kStep> scales{};
+  float shared = 1;
+#pragma unroll 1
+  for (int i = 0; i < tile.stages; ++i) {
+    const int stage = tile.first_stage + i;
+    const auto thread = static_cast<int>(scale_thread());
+    const int token = thread / kAtOnce;
+    if (i % kAtOnce == 0 && i + thread % kAtOnce < tile.stages) {
+      const int mine = stage + thread % kAtOnce;
+      if (!RowScales && b.scales != nullptr) shared = *block_scale(b, tile.weights.first, mine);
+#pragma unroll
+      for (int j = 0; j < kMaxTokens / kStep; ++j) {
+        const bool read = a.scales != nullptr && j * kStep + token < tile.tokens.count;
+        scales[j] = read ? *block_scale(a, tile.tokens.first + j * kStep + token, mine) : 1.0F;
+      }
+    }
+    ring.wait_released();
+    const ptx::Shared to = ring.slot() + place;
+    if (i % kAtOnce == thread % kAtOnce) {
+#pragma unroll
+      for (int j = 0; j < kMaxTokens / kStep; ++j) {
+        ptx::store_shared<4>(to + token_scale_place(token) + token_scale_place(j * kStep),
+                             bits_as<std::uint32_t>(scales[j] * shared));
+      }
+    }
+    if constexpr (RowScales) {
+#pragma unroll 1
+      for (int row = thread; row < tile.weights.count; row += kScaleThreads) {
+        ptx::copy_async<4>(to + row_scale_place(row), block_scale(b, tile.weights.first + row, stage));
+      }
+    }
+    RowScales ? ring.publish_copies() : ring.publish();
+    ring.advance();
+  }
+}
+
+}  // namespace blockscale::cuda::sm90
