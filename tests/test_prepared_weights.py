@@ -39,6 +39,14 @@ def test_batches_and_groups(target, kind, m):
     assert max(error_ratio(c, a, w) for c, w in zip(results, [*b, b[1]], strict=True)) <= 1
 
 
+def test_a_qtensor_that_has_moved_is_read_again_beside_them(place):
+    a, prepared = place.ones(4, 32), bs.prepare(place.ones(3, 32))
+    a.data.data = a.data * 2  # codes of 2
+    assert place.product(a, prepared).unique().tolist() == [64]
+    a.data.data = a.data // 2
+    assert place.multiply([a], [prepared])[0].unique().tolist() == [32]
+
+
 def test_they_are_refused_as_a(place):
     prepared = bs.prepare(place.ones(4, 32))
     with pytest.raises(TypeError, match="a is of type Prepared; expected a QTensor or an array"):

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,3 +83,15 @@ def test_empty_products(target, kinds):
     assert [host(target.product(*target.pair(kinds, s))).tolist() for s in shapes] == [[], [[]] * 4, [[0, 0, 0]] * 2]
     bias = target.floats([1, 2, 3])
     assert target.product(*target.pair(kinds, (20, 3, 0)), bias=bias).tolist() == [[1, 2, 3]] * 20
+
+
+@pytest.mark.parametrize(("a_kind", "m", "k"), [("float16", 9001, 2048), ("mxfp8", 200_001, 32)])
+def test_tokens_that_need_several_passes(place, a_kind, m, k):
+    # Split or padded, they would take too large a workspace at once.
+    a, b = place.pair((a_kind, "mxfp4"), (m, 6, k), layout="interleaved")
+    place.verify(a, b, row_scale=place.floats(np.random.default_rng(0).normal(size=m), "bfloat16"))
+
+
+def test_hints_may_be_numpy_integers(target):
+    a, b = target.pair(MAIN_PAIRS[0], ROUTES["wide"])
+    target.verify(a, b, expected_m=np.int64(64), tile=(np.int32(128), np.int64(32)))

@@ -15,11 +15,12 @@ add_executable(c_api_test c_api_test.c)
 target_link_libraries(c_api_test PRIVATE blockscale::blockscale)
 add_test(NAME c_interface COMMAND c_api_test)
 
-# The example is built as a user's project is: against the installed package.
+# The examples are built as a user's project is: against the installed package.
 set(prefix "${CMAKE_CURRENT_BINARY_DIR}/prefix")
 add_test(NAME install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${prefix}")
 add_test(NAME example COMMAND "${CMAKE_CTEST_COMMAND}"
   --build-and-test "${PROJECT_SOURCE_DIR}/examples" "${CMAKE_CURRENT_BINARY_DIR}/example"
-  --build-generator "${CMAKE_GENERATOR}" --build-options "-DCMAKE_PREFIX_PATH=${prefix}" --test-command grouped)
+  --build-generator "${CMAKE_GENERATOR}" --build-options "-DCMAKE_PREFIX_PATH=${prefix}"
+  --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure --no-tests=error)
 set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed)

@@ -3,7 +3,9 @@
 
 #include <vector>
 
+#include "api/batches.hpp"
 #include "blockscale/blockscale.hpp"
+#include "plan/validate.hpp"
 
 namespace blockscale {
 namespace {
@@ -37,12 +39,97 @@ class Api : public testing::Test {
     spoil(groups[1]);
     expect_refusal([&] { grouped_gemm(groups); }, start);
   }
+
+  /// Spoils a single product, and checks it for a device that need not be present.
+  template <class Spoil>
+  void expect_product_refusal(Spoil spoil, const std::string& start, int device = kCpu) {
+    Group product = group;
+    spoil(product);
+    expect_refusal([&] { device == kCpu ? gemm(product) : plan::validate_product(product, device); }, start);
+  }
 };
 
 TEST_F(Api, Multiplies) {
   group.alpha.value = 2;
   grouped_gemm({&group, 1});
   EXPECT_EQ(c, std::vector<float>(16, 64.0F));
+}
+
+TEST_F(Api, MultipliesValuesWithABiasAndARowScale) {
+  const std::vector<std::uint16_t> twos(64, 0x4000);  // BF16
+  const std::vector<float> bias{1, 2, 3, 4};
+  const std::vector<std::uint16_t> row_scale{0x3C00, 0xBC00};  // FP16: 1 and -1
+  const Group product{.b = ones,
+                      .out = dense_output(c.data(), DType::float32, {2, 4}),
+                      .dense_a = dense_view(twos.data(), DType::bfloat16, {2, 32}),
+                      .bias = {bias.data()},
+                      .row_scale = {row_scale.data(), DType::float16}};
+  EXPECT_EQ(gemm_workspace(product), 0U);
+  EXPECT_TRUE(explain_gemm(product, {}, {.backend = Backend::reference}).starts_with("reference: "));
+  gemm(product);
+  c.resize(9);
+  EXPECT_EQ(c, (std::vector<float>{65, 66, 67, 68, -65, -66, -67, -68, -1}));
+}
+
+TEST_F(Api, OneWeightServesEveryBatchWhateverItsBatchStride) {
+  const std::vector<float> alphas{1, 2};
+  group.a = quantized_view(Format::nvfp4, {2, 32, 2}, codes, scales);
+  group.out = dense_output(c.data(), DType::float32, {2, 4, 2});
+  group.alpha.array = {alphas.data(), 0, 1};
+  gemm(group);
+  EXPECT_EQ(c[7], 32);
+  EXPECT_EQ(c[8], 64);
+}
+
+TEST_F(Api, BatchesThatShareTheirColumnsBecomeOneProduct) {
+  group.a = quantized_view(Format::nvfp4, {2, 32, 2}, codes, scales);
+  group.out = dense_output(c.data(), DType::float32, {2, 4, 2});
+  const auto first_rows = [&](auto change) {
+    Group changed = group;
+    change(changed);
+    return single_products({&changed, 1}).front().a.rows;
+  };
+  EXPECT_EQ(first_rows([](Group&) {}), 4);
+  EXPECT_EQ(first_rows([&](Group& g) { g.row_scale = {c.data(), DType::float32, 1, 2}; }), 4);
+  EXPECT_EQ(first_rows([&](Group& g) { g.row_scale = {c.data()}; }), 2);
+  EXPECT_EQ(first_rows([&](Group& g) { g.bias = {c.data(), DType::float32, 1, 4}; }), 2);
+  EXPECT_EQ(first_rows([&](Group& g) { g.a.global_scale.array = {c.data(), 0, 1}; }), 2);
+  EXPECT_EQ(first_rows([](Group& g) { g.a.scales.batch_stride = 0; }), 2);
+}
+
+TEST_F(Api, RefusesBadTermsAndValues) {
+  const DenseView values = dense_view(c.data(), DType::float32, kShape);
+  const auto use_values = [&](Group& g) { g = {.b = g.b, .out = g.out, .dense_a = values}; };
+  expect_product_refusal([&](Group& g) { g.dense_a = values; }, "a is set, and so is dense_a");
+  expect_product_refusal([&](Group& g) { g = {.b = g.b, .out = g.out, .dense_a = DenseView{.shape = kShape}}; },
+                         "a is null");
+  expect_product_refusal(use_values, "a is float32 on cuda:0; expected bfloat16, float16", 0);
+  expect_product_refusal([&](Group& g) { g.bias = {&codes[2]}; }, "bias is at 0x");
+  expect_product_refusal([&](Group& g) { g.row_scale = {&codes[1], DType::float16}; }, "row_scale is at 0x");
+  expect_refusal([&] { gemm(group, {}, {.expected_m = -1}); }, "expected_m is -1");
+}
+
+TEST_F(Api, RefusesBadFp8Scales) {
+  const auto blocks = [&](const Strided<const std::uint8_t>& rows, int block_rows = 1) {
+    return [=](Group& g) { g.b = {Format::fp8_block, kShape, g.b.codes, rows, {}, {}, {.block_rows = block_rows}}; };
+  };
+  expect_product_refusal([](Group& g) { g.b.format = Format::fp8; }, "b.scales is set; expected null");
+  expect_product_refusal(blocks({&codes[2], 4}), "b.scales is at 0x");
+  expect_product_refusal(blocks({codes.data(), 1}), "b.scales has strides of 1 and 0 bytes; expected multiples of 4");
+  expect_product_refusal(blocks({codes.data(), 4}, 64), "b.storage.block_rows is 64; expected 1 or 128");
+}
+
+TEST_F(Api, RefusesPreparedCodesWhereTheyCannotBeRead) {
+  group.b.storage.codes = CodeLayout::prepared;
+  expect_product_refusal([](Group&) {}, "b is prepared for a GPU");
+  expect_product_refusal([](Group& g) { g.a = g.b; }, "a is prepared", 0);
+  expect_product_refusal([](Group& g) { g.b.codes.data += 8; }, "b.codes is at 0x", 0);
+  expect_product_refusal(
+      [](Group& g) {
+        g.b.shape.batches = 2;
+        g.b.codes.batch_stride = 8200;
+      },
+      "b.codes has a batch stride of 8200; expected a multiple of 16", 0);
 }
 
 TEST_F(Api, RefusesBadGroupsBeforeWriting) {

@@ -14,7 +14,52 @@ static void expect(int holds, const char* what) {
   ++failures;
 }
 
+/* Float values by block FP8 with a scale for each row, with a bias and a row scale. */
+static void test_gemm(void) {
+  float x[M][K];
+  uint8_t codes[N][K];
+  for (int k = 0; k < K; ++k) {
+    x[0][k] = x[1][k] = 0.5F;
+    codes[0][k] = codes[1][k] = codes[2][k] = 0x38; /* 1 */
+  }
+  float scales[N] = {1, 2, 0.75F};
+  float bias[N] = {0, 0, 3};
+  uint16_t row_scale[M] = {0x3F80, 0x4000}; /* 1 and 2 */
+  float c[M][N] = {{0}};
+  const bs_dense a = {BS_FLOAT32, {M, K, 1}, {x, K, 0}};
+  const bs_group product = {
+      .dense_a = &a,
+      .b = {BS_FP8_BLOCK, BS_PLAIN, {N, K, 1}, {codes, K, 0}, {scales, sizeof(float), 0}, .storage.block_rows = 1},
+      .out = {BS_FLOAT32, {M, N, 1}, {c, N, 0}},
+      .bias = {BS_FLOAT32, {bias, 1, 0}},
+      .row_scale = {BS_BFLOAT16, {row_scale, 1, 0}}};
+  bs_gemm_options options = {.batch_invariant = 1};
+  size_t bytes = 1;
+  expect(bs_gemm_workspace(&product, NULL, &options, &bytes) == BS_OK && bytes == 0, "gemm's workspace");
+  expect(bs_gemm(&product, NULL, &options) == BS_OK && c[0][1] == 32 && c[1][2] == 30, "gemm");
+  expect(bs_gemm(NULL, NULL, NULL) == BS_INVALID_ARGUMENT, "a null product is refused");
+  options.expected_m = -1;
+  expect(bs_gemm(&product, NULL, &options) == BS_INVALID_ARGUMENT, "expected_m is checked");
+  options = (bs_gemm_options){.tile.tokens = -1};
+  expect(bs_gemm(&product, NULL, &options) == BS_INVALID_ARGUMENT, "the tile is checked");
+}
+
+static void test_sizes(void) {
+  const bs_shape shape = {N, K, 1};
+  const bs_storage unpacked = {.codes = BS_CODES_BYTES};
+  const bs_storage by_row = {.block_rows = 1};
+  int64_t size = 0;
+  expect(bs_code_bytes(BS_MXFP6_E2M3, shape, NULL, &size) == BS_OK && size == 72, "packed FP6");
+  expect(bs_code_bytes(BS_MXFP6_E3M2, shape, &unpacked, &size) == BS_OK && size == 96, "unpacked FP6");
+  expect(bs_code_bytes(BS_MXFP4, shape, &unpacked, &size) == BS_INVALID_ARGUMENT, "unpacked FP4 is refused");
+  expect(bs_scale_bytes(BS_FP8_BLOCK, BS_PLAIN, shape, &size) == BS_OK && size == 4, "one block of 128 rows");
+  expect(bs_stored_scale_bytes(BS_FP8_BLOCK, BS_PLAIN, shape, &by_row, &size) == BS_OK && size == 12, "one a row");
+}
+
 int main(void) {
+  test_gemm();
+  test_sizes();
+
   float x[N][K];
   for (int row = 0; row < N; ++row) {
     for (int k = 0; k < K; ++k) x[row][k] = 6.0F * (float)(row + 1);
@@ -24,7 +69,7 @@ int main(void) {
   float global_scale = 0;
   const bs_dense dense = {BS_FLOAT32, {N, K, 1}, {x, K, 0}};
   const bs_quantized b = {
-      BS_NVFP4, BS_PLAIN, {N, K, 1}, {codes, K / 2, 0}, {scales, K / 16, 0}, {.array = {.data = &global_scale}}};
+      BS_NVFP4, BS_PLAIN, {N, K, 1}, {codes, K / 2, 0}, {scales, K / 16, 0}, .global_scale.array.data = &global_scale};
   const bs_quantize_options given = {.global_scale = BS_SCALE_INVERSE, .given = {.value = 2, .has_value = 1}};
   expect(bs_init(BS_CPU) == BS_OK, "init");
   expect(bs_quantize(&dense, &b, NULL, &given) == BS_OK, "quantize");
@@ -35,7 +80,7 @@ int main(void) {
   expect(bs_dequantize(&b, &restored, NULL) == BS_OK && back[2][K - 1] == 18, "dequantize");
 
   float c[M][N] = {{0}};
-  bs_group group = {b, b, {BS_FLOAT32, {M, N, 1}, {c, N, 0}}, {.value = 0.25F, .has_value = 1}};
+  bs_group group = {b, b, {BS_FLOAT32, {M, N, 1}, {c, N, 0}}, .alpha = {.value = 0.25F, .has_value = 1}};
   group.a.shape.rows = M;
   size_t bytes = 1;
   expect(bs_grouped_gemm_workspace(&group, 1, NULL, NULL, &bytes) == BS_OK && bytes == 0, "no workspace on the CPU");
