@@ -1,7 +1,5 @@
 // Quantization on any GPU. A thread loads several runs at once and holds them in registers, so a scale that spans no
 // more than what a thread block holds, a row or 128 by 128 elements, costs no second read.
-#include <bit>
-
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/sweep.hpp"
 #include "cuda/cuda.hpp"
@@ -10,33 +8,34 @@
 namespace blockscale::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarp = 32;
+constexpr int kThreads = 256;  ///< The most in a thread block.
+constexpr int kTeam = Fp8Block::kBlock / kRunLength;  ///< A row has a multiple of this many, the longest block's runs.
 constexpr int kHeldRuns = 4;
 
 /// The thread blocks that a multiprocessor's registers must fit.
 template <class In>
 constexpr int kResident = sizeof(typename In::Bits) == 2 ? 3 : 2;
 
-/// The largest magnitude in each aligned group of threads, whose size is a power of two. Every thread must call it.
-__device__ __forceinline__ float warp_amax(float amax, int group) {
-  for (int step = 1; step < kWarp && step < group; step *= 2) {
-    amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, step));
-  }
+/// The largest magnitude in each group of adjacent lanes, whose size is a power of two. Every thread must call it.
+template <int Lanes>
+__device__ __forceinline__ float lanes_amax(float amax) {
+  for (int step = 1; step < Lanes; step *= 2) amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, step));
   return amax;
 }
 
-/// The same for groups that may span warps.
-__device__ float group_amax(float amax, int group) {
-  __shared__ float of_warp[kThreads / kWarp];  // NOLINT(modernize-avoid-c-arrays): shared memory has no constructors
-  amax = warp_amax(amax, group);
-  if (group <= kWarp) return amax;
+/// The same among the threads of `rows` rows from `first_row` on, of which the caller's is one.
+__device__ __forceinline__ float rows_amax(float amax, unsigned first_row, unsigned rows) {
+  __shared__ float of_team[kThreads / kTeam];  // NOLINT(modernize-avoid-c-arrays): shared memory has no constructors
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const unsigned last = group / kWarp - 1;
+  amax = lanes_amax<kTeam>(amax);
+  if (thread % kTeam == 0) of_team[thread / kTeam] = amax;
   __syncthreads();
-  if (thread % kWarp == 0) of_warp[thread / kWarp] = amax;
-  __syncthreads();
-  return warp_amax(of_warp[(thread / kWarp & ~last) | (thread & last)], group / kWarp);
+#pragma unroll
+  for (unsigned i = 0; i < kThreads / kTeam; i += kTeam) {
+    const unsigned team = i + thread % kTeam;
+    if (team < rows * blockDim.x / kTeam) amax = fmaxf(amax, of_team[first_row * blockDim.x / kTeam + team]);
+  }
+  return lanes_amax<kTeam>(amax);
 }
 
 /// The runs that a thread holds of its row. The blockDim.x threads of a row take turns along a piece of it.
@@ -77,7 +76,7 @@ class HeldRuns {
   [[nodiscard]] __device__ float block_amax(int i) const {
     if (Rules::kFormat == Format::fp8) return 0;  // it has no blocks
     const float amax = Rules::kFiniteAmax ? blockscale::finite_amax<In>(bits(i)) : run_amax<In>(bits(i));
-    return warp_amax(amax, sizes_of(Rules::kFormat).block / kRunLength);
+    return lanes_amax<sizes_of(Rules::kFormat).block / kRunLength>(amax);
   }
 
   template <class Rules>
@@ -124,7 +123,7 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(cons
     held.load(piece);
     amax = fmaxf(amax, held.finite_amax());
   }
-  amax = group_amax(amax, kThreads);
+  amax = rows_amax(amax, 0, blockDim.y);
   if (threadIdx.x == 0 && threadIdx.y == 0) raise_to(quantizer.amax + launch.batch(), bits_as<std::uint32_t>(amax));
 }
 
@@ -142,7 +141,7 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const _
     row_amax = fmaxf(row_amax, held.finite_amax());
     if (piece == 0) break;
   }
-  if (quantizer.by_row()) row_amax = group_amax(row_amax, blockDim.x);
+  if (quantizer.by_row()) row_amax = rows_amax(row_amax, threadIdx.y, 1);
   const auto rules = quantizer.start_row<Rules>(launch.batch(), held.row(), row_amax, piece == 0 && threadIdx.x == 0);
   const RowWriter writer(quantizer.out, sizes_of(Rules::kFormat, {quantizer.out.storage.codes, 1}), launch.batch(),
                          held.row());
@@ -164,9 +163,10 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(cons
   const RowWriter writer(quantizer.out, sizes_of(Format::fp8_block), launch.batch(), held.row());
   for (int piece = blockIdx.y; piece < launch.pieces; piece += gridDim.y) {
     held.load(piece);
-    const float amax = group_amax(held.finite_amax(), kThreads);
+    const float amax = rows_amax(held.finite_amax(), 0, blockDim.y);
 #pragma unroll
     for (int i = 0; i < kHeldRuns; ++i) held.write(piece, i, rules, amax, writer);
+    __syncthreads();  // before the next piece overwrites what rows_amax reads
   }
 }
 
@@ -188,10 +188,10 @@ Kernel quantizing_kernel(DType dtype, Format format, bool squares) {
   return kernel;
 }
 
-/// As few threads as hold a whole row, but those of a block of 128 at least.
+/// As few threads as hold a row in as few pieces as it takes.
 int threads_along_row(int runs) {
-  const auto wanted = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(runs, kHeldRuns))));
-  return std::clamp(wanted, Fp8Block::kBlock / kRunLength, kThreads);
+  const int pieces = ceil_div(runs, kThreads * kHeldRuns);
+  return round_up(ceil_div(runs, pieces * kHeldRuns), kTeam);
 }
 
 void launch(Kernel kernel, const Quantizer& quantizer, const RunExtent& extent, int along_row, cudaStream_t stream) {
