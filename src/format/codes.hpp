@@ -22,18 +22,18 @@ BLOCKSCALE_INLINE std::uint32_t encode_word(const float* x) {
 
 // The same bits in a few instructions. A NaN must have a clear sign, as those that a GPU computes have.
 #ifdef __CUDA_ARCH__
-/// Before rounding, the code of a magnitude m is the least of 2m, m + 2 and m/2 + 4, the last kept within 6 and 7.
-/// Adding 2^23 rounds each.
+/// The last place of 2^22 times a magnitude is E2M1's step there, and even at a tie, so a difference with it rounds.
+/// E2M1 is then the bottom of FP32's range, with one bit of its mantissa.
 template <>
 BLOCKSCALE_INLINE std::uint32_t encode_word<E2M1>(const float* x) {
-  constexpr float kAnchor = 0x1p23F;
   std::uint32_t magnitudes = 0;
   std::uint32_t tops = 0;
   for (int i = 7; i >= 0; --i) {
-    const float m = fabsf(x[i]);
-    const float high = (kAnchor + 7) - __saturatef(fmaf(m, -0.5F, 3));
-    const float code = fminf(fminf(fmaf(m, 2, kAnchor), m + (kAnchor + 2)), high);
-    magnitudes = magnitudes * 16 + (bits_as<std::uint32_t>(code) - bits_as<std::uint32_t>(+kAnchor));
+    const float magnitude = fminf(fabsf(x[i]), E2M1::largest());
+    const float anchor = fmaxf(magnitude, 1.5F);
+    const float rounded = fmaf(anchor, 0x1p22F, -fmaf(anchor, 0x1p22F, -magnitude));
+    const auto code = bits_as<std::uint32_t>(rounded * 0x1p-126F);
+    magnitudes += 4 * i > E2M1::kDropped ? code << (4 * i - E2M1::kDropped) : code >> (E2M1::kDropped - 4 * i);
     tops = __funnelshift_l(bits_as<std::uint32_t>(x[i]), tops, 4);
   }
   return magnitudes | (tops & 0x88888888);
