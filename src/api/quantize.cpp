@@ -8,7 +8,7 @@ namespace {
 CopyGlobalScale scales_of_nothing(const QuantizedOutput& out, const QuantizeOptions& options) {
   CopyGlobalScale pass{options.given, out, options.global_scale == GlobalScaleMode::inverse};
   if (plan::is_derived(options.global_scale)) {
-    with_rules(out.format, [&]<class Rules>(std::type_identity<Rules>) {
+    with_rules(out.format, options.rule, [&]<class Rules>(std::type_identity<Rules>) {
       pass.from.value = Rules::global_scale(0, options.rule).stored;
     });
   }

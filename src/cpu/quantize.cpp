@@ -89,7 +89,7 @@ void quantize(const Quantizer& quantizer) {
         raise_to(quantizer.amax + batch, bits_as<std::uint32_t>(row_amax<In>(quantizer, batch, row)));
       });
     }
-    with_rules(quantizer.out.format,
+    with_rules(quantizer.out.format, quantizer.options.rule,
                [&]<class Rules>(std::type_identity<Rules>) { quantize_blocks<In, Rules>(quantizer); });
   });
 }

@@ -5,42 +5,43 @@
 
 namespace blockscale {
 
+/// The rule is fixed when compiling: with a scale for every 16 elements, choosing it each time would show.
+template <Rule Fixed>
 class Nvfp4Rules {
  public:
   static constexpr Format kFormat = Format::nvfp4;
   static constexpr bool kFiniteAmax = false;
 
-  BLOCKSCALE_INLINE static GlobalScale global_scale(float amax, Rule rule) {
+  BLOCKSCALE_INLINE static GlobalScale global_scale(float amax, Rule /*rule*/) {
     if (amax == 0) return {};
     amax = std::max(amax, 0x1p-107F);  // below this, the reciprocal of the least block's scale would overflow
     const float range = E4M3::largest() * E2M1::largest();
-    return rule == Rule::b12x ? GlobalScale::from_inverse(range / amax) : GlobalScale::from_stored(amax / range);
+    return Fixed == Rule::b12x ? GlobalScale::from_inverse(range / amax) : GlobalScale::from_stored(amax / range);
   }
 
-  BLOCKSCALE_INLINE Nvfp4Rules(Rule rule, const GlobalScale& global)
-      : rule_(rule), global_(rule == Rule::b12x ? global.inverse : global.stored), reciprocal_(1.0F / global_) {}
+  BLOCKSCALE_INLINE Nvfp4Rules(Rule /*rule*/, const GlobalScale& global)
+      : global_(Fixed == Rule::b12x ? global.inverse : global.stored), reciprocal_(1.0F / global_) {}
 
   [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(RunValues x, float amax) const {
     if (std::isnan(amax)) return {{}, E4M3::kSign - 1};
     const auto [byte, scale] = round_to_e4m3(ideal_scale(amax));
-    if (rule_ == Rule::b12x && scale == 0) return {{}, byte};
-    x = rule_ == Rule::modelopt
+    if (Fixed == Rule::b12x && scale == 0) return {{}, byte};
+    x = Fixed == Rule::modelopt
             ? divide_run(x, scale * global_, amax)
-            : multiply_run(x, rule_ == Rule::b12x ? 1.0F / (scale * reciprocal_) : reciprocal_ / scale);
+            : multiply_run(x, Fixed == Rule::b12x ? 1.0F / (scale * reciprocal_) : reciprocal_ / scale);
     const RunCodes codes = encode_run<E2M1>(x);
-    return {rule_ == Rule::b12x ? without_negative_zeros<E2M1>(codes) : codes, byte};
+    return {Fixed == Rule::b12x ? without_negative_zeros<E2M1>(codes) : codes, byte};
   }
 
  private:
   /// NaN, from a global scale that is not positive and finite, stays NaN through std::max.
   [[nodiscard]] BLOCKSCALE_INLINE float ideal_scale(float amax) const {
-    if (rule_ == Rule::b12x) return global_ * (amax / E2M1::largest());
-    if (rule_ == Rule::torchao) return std::max(amax / E2M1::largest() / global_, 0x1p-6F);
+    if (Fixed == Rule::b12x) return global_ * (amax / E2M1::largest());
+    if (Fixed == Rule::torchao) return std::max(amax / E2M1::largest() / global_, 0x1p-6F);
     const float ideal = amax / (E2M1::largest() * global_);
     return ideal == 0 ? 1.0F : std::max(ideal, 0x1p-9F);
   }
 
-  Rule rule_;
   float global_;  ///< In the rule's own convention.
   float reciprocal_;
 };

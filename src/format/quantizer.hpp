@@ -10,10 +10,12 @@ namespace blockscale {
 
 /// Calls `visit` with a std::type_identity of the format's class of rules.
 template <class Visit>
-void with_rules(Format format, Visit visit) {
+void with_rules(Format format, Rule rule, Visit visit) {
   switch (format) {
     case Format::nvfp4:
-      return visit(std::type_identity<Nvfp4Rules>{});
+      if (rule == Rule::torchao) return visit(std::type_identity<Nvfp4Rules<Rule::torchao>>{});
+      if (rule == Rule::modelopt) return visit(std::type_identity<Nvfp4Rules<Rule::modelopt>>{});
+      return visit(std::type_identity<Nvfp4Rules<Rule::b12x>>{});
     case Format::mxfp4:
       return visit(std::type_identity<Mxfp4Rules>{});
     case Format::mxfp6_e2m3:

@@ -8,7 +8,7 @@
 namespace blockscale::cuda {
 namespace {
 
-constexpr int kThreads = 256;  ///< The most in a thread block.
+constexpr int kThreads = 256;                         ///< The most in a thread block.
 constexpr int kTeam = Fp8Block::kBlock / kRunLength;  ///< A row has a multiple of this many, the longest block's runs.
 constexpr int kHeldRuns = 4;
 
@@ -178,12 +178,16 @@ Kernel amax_kernel(DType dtype) {
   return kernel;
 }
 
-Kernel quantizing_kernel(DType dtype, Format format, bool squares) {
+Kernel square_kernel(DType dtype) {
+  Kernel kernel = nullptr;
+  with_dtype(dtype, [&]<class In>(In) { kernel = quantize_squares<In>; });
+  return kernel;
+}
+
+Kernel row_kernel(DType dtype, Format format, Rule rule) {
   Kernel kernel = nullptr;
   with_dtype(dtype, [&]<class In>(In) {
-    with_rules(format, [&]<class Rules>(std::type_identity<Rules>) {
-      kernel = squares ? quantize_squares<In> : quantize_rows<In, Rules>;
-    });
+    with_rules(format, rule, [&]<class Rules>(std::type_identity<Rules>) { kernel = quantize_rows<In, Rules>; });
   });
   return kernel;
 }
@@ -212,9 +216,11 @@ cudaError_t load_quantizers() {
   cudaFuncAttributes unused{};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
     cudaFuncGetAttributes(&unused, amax_kernel(dtype));
-    cudaFuncGetAttributes(&unused, quantizing_kernel(dtype, Format::fp8_block, true));
+    cudaFuncGetAttributes(&unused, square_kernel(dtype));
     for (int format = 0; !name(static_cast<Format>(format)).empty(); ++format) {
-      cudaFuncGetAttributes(&unused, quantizing_kernel(dtype, static_cast<Format>(format), false));
+      for (const Rule rule : {Rule::b12x, Rule::torchao, Rule::modelopt}) {  // only these have kernels of their own
+        cudaFuncGetAttributes(&unused, row_kernel(dtype, static_cast<Format>(format), rule));
+      }
     }
   }
   load_sweeps();
@@ -230,11 +236,12 @@ void quantize(const Quantizer& quantizer, const Context& context) {
     check(cudaMemsetAsync(quantizer.amax, 0, out.shape.batches * sizeof(float), stream), "clearing the workspace");
     launch(amax_kernel(dtype), quantizer, out.filled, threads_along_row(quantizer.runs()), stream);
   }
-  const FormatSizes sizes = sizes_of(out.format, out.storage);
-  const RunExtent& extent = out.scaled;
-  const bool squares = sizes.block_rows != 1;
-  launch(quantizing_kernel(dtype, out.format, squares), quantizer, extent,
-         squares ? kThreads / sizes.block_rows : threads_along_row(extent.runs), stream);
+  if (const int block_rows = sizes_of(out.format, out.storage).block_rows; block_rows != 1) {
+    launch(square_kernel(dtype), quantizer, out.filled, kThreads / block_rows, stream);
+  } else {
+    launch(row_kernel(dtype, out.format, quantizer.options.rule), quantizer, out.scaled,
+           threads_along_row(out.scaled.runs), stream);
+  }
   check(cudaGetLastError(), "launching the quantizer");
 }
 
