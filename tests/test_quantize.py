@@ -1,4 +1,4 @@
-"""Quantizers give other projects' bits, and the same bits on every device."""
+"""NVFP4's quantizers give other projects' bits, and the same bits on every device."""
 
 import ml_dtypes
 import numpy as np
@@ -9,21 +9,13 @@ from hypothesis import strategies as st
 
 import blockscale as bs
 from blockscale._reference import decode
+from quantizing import assert_same_qtensor, poisoned_allocations, spread_values
 from support import DTYPES, LAYOUTS, NAN_SCALE, assert_same_bits, host, interleave
 
 RULES = ("b12x", "torchao", "modelopt")
 
 
-def spread_values(rng, *shape):
-    """Blocks of very different sizes, some of them zero."""
-    *rows, k = shape
-    sizes = 2.0 ** rng.integers(-18, 4, (*rows, k // 16, 1)) * (rng.random((*rows, k // 16, 1)) > 0.1)
-    return (rng.standard_normal((*rows, k // 16, 16)) * sizes).reshape(shape).astype(np.float32)
-
-
-def assert_same_qtensor(got, expected):
-    for name in ("data", "scales", "global_scale"):
-        assert_same_bits(getattr(got, name), getattr(expected, name))
+pytestmark = pytest.mark.usefixtures(poisoned_allocations.__name__)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -109,12 +101,6 @@ def test_rows_past_the_counts_have_no_effect(place, global_scale, junk):
     assert_same_qtensor(
         bs.quantize(place.put(x), "nvfp4", global_scale, scale_layout="interleaved", counts=counts), expected
     )
-
-
-@pytest.mark.parametrize("start", [0, 1, 8])
-def test_row_strides_are_honoured(place, start):
-    x = place.put(spread_values(np.random.default_rng(0), 4, 256)).bfloat16()[:, start : start + 128]
-    assert_same_qtensor(bs.quantize(x, "nvfp4"), bs.quantize(x.contiguous(), "nvfp4"))
 
 
 @pytest.mark.parametrize(("rule", "scale"), [("b12x", 0x00), ("torchao", 0x08), ("modelopt", 0x38)])

@@ -1,0 +1,57 @@
+"""What the tests of quantizers, conversions and prepared weights share."""
+
+import numpy as np
+import pytest
+
+import blockscale as bs
+from blockscale import _prepare, _quantize
+from support import assert_same_bits
+
+MX = {"e2m1": "mxfp4", "e2m3": "mxfp6_e2m3", "e3m2": "mxfp6_e3m2", "e4m3": "mxfp8"}
+"""The format of each element type."""
+
+FORMS = {
+    **{format: {"format": format} for format in ("nvfp4", *MX.values(), "fp8", "fp8_block")},
+    **{
+        f"{format}-interleaved": {"format": format, "scale_layout": "interleaved"} for format in ("nvfp4", *MX.values())
+    },
+    **{f"{format}-bytes": {"format": format, "packed": False} for format in ("mxfp6_e2m3", "mxfp6_e3m2")},
+    "fp8_block-1x128": {"format": "fp8_block", "block": (1, 128)},
+}
+"""The arguments of `quantize` for each way to store a matrix."""
+
+
+@pytest.fixture(scope="module")
+def poisoned_allocations():
+    """Fills what the calls allocate with a byte that is NaN as an NVFP4 scale, so that a missed write shows."""
+    allocate = _quantize.empty
+
+    def poisoned(like, shape, dtype):
+        array = allocate(like, shape, dtype)
+        array[...] = 0x7F if dtype == "uint8" else np.nan
+        return array
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_quantize, "empty", poisoned)
+        patch.setattr(_prepare, "empty", poisoned)
+        yield
+
+
+def spread_values(rng, *shape):
+    """Blocks of very different sizes, some of them zero."""
+    *rows, k = shape
+    sizes = 2.0 ** rng.integers(-18, 4, (*rows, k // 16, 1)) * (rng.random((*rows, k // 16, 1)) > 0.1)
+    return (rng.standard_normal((*rows, k // 16, 16)) * sizes).reshape(shape).astype(np.float32)
+
+
+def random_qtensor(place, form, *shape, seed=0, **options):
+    x = spread_values(np.random.default_rng(seed), *shape)
+    return bs.quantize(place.put(x), **FORMS[form], **options)
+
+
+def assert_same_qtensor(got, expected):
+    for name in ("data", "scales", "global_scale"):
+        if getattr(expected, name) is None:
+            assert getattr(got, name) is None
+        else:
+            assert_same_bits(getattr(got, name), getattr(expected, name))
