@@ -23,8 +23,10 @@ add_library(blockscale_objects OBJECT
   src/api/batches.cpp
   src/api/c_api.cpp
   src/api/c_api_quantize.cpp
+  src/api/convert.cpp
   src/api/device.cpp
   src/api/gemm.cpp
+  src/api/prepare.cpp
   src/api/quantize.cpp
   src/api/types.cpp
   src/cpu/avx2/blocked.cpp
@@ -39,6 +41,7 @@ add_library(blockscale_objects OBJECT
   src/cpu/tiles.cpp
   src/plan/backend.cpp
   src/plan/passes.cpp
+  src/plan/prepared.cpp
   src/plan/route.cpp
   src/plan/schedule.cpp
   src/plan/sm90_plan.cpp
@@ -62,7 +65,7 @@ if(blockscale_archs)
   include(cmake/Wgmma.cmake)
   blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
 
-  set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu)
+  set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu)
   list(APPEND portable_kernels src/cuda/common/generic.cu src/cuda/narrow/kernel.cu)
   set(sm90_kernels "")
   foreach(scheme IN ITEMS nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16

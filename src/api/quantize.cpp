@@ -43,10 +43,3 @@ void dequantize(const QuantizedView& q, const DenseOutput& out, const Context& c
 }
 
 }  // namespace blockscale
-
-// Until CMakeLists.txt lists these, and absent.cpp has the function.
-#include "api/convert.cpp"
-#include "api/prepare.cpp"
-#include "plan/prepared.cpp"
-
-[[gnu::weak]] void blockscale::cuda::sweep(const Sweep& /*any*/, const Context& context) { hardware(context.device); }

@@ -6,10 +6,6 @@
 
 namespace blockscale {
 
-namespace cuda {
-void sweep(const Sweep& any, const Context& context);
-}
-
 inline void sweep(const Sweep& pass, const Context& context) {
   if (context.device == kCpu) {
     cpu::sweep(pass);

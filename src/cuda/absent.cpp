@@ -30,8 +30,6 @@ void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOpti
 
 void quantize(const Quantizer& /*quantizer*/, const Context& context) { refuse_device(context.device); }
 
-void dequantize(const QuantizedView& /*q*/, const DenseOutput& /*out*/, const Context& context) {
-  refuse_device(context.device);
-}
+void sweep(const Sweep& /*any*/, const Context& context) { refuse_device(context.device); }
 
 }  // namespace blockscale::cuda

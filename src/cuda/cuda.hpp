@@ -4,7 +4,7 @@
 #include <string>
 
 #include "blockscale/gemm.hpp"
-#include "format/quantizer.hpp"
+#include "format/sweeps.hpp"
 #include "plan/passes.hpp"
 
 namespace blockscale::cuda {
@@ -27,8 +27,9 @@ void init(int device);
 /// The context's workspace is large enough.
 void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options);
 
+/// Its input is not empty.
 void quantize(const Quantizer& quantizer, const Context& context);
 
-void dequantize(const QuantizedView& q, const DenseOutput& out, const Context& context);
+void sweep(const Sweep& any, const Context& context);
 
 }  // namespace blockscale::cuda

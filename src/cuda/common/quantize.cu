@@ -3,7 +3,6 @@
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/sweep.hpp"
 #include "cuda/cuda.hpp"
-#include "format/sweeps.hpp"
 
 namespace blockscale::cuda {
 namespace {
@@ -246,7 +245,3 @@ void quantize(const Quantizer& quantizer, const Context& context) {
 }
 
 }  // namespace blockscale::cuda
-
-// Until CMakeLists.txt lists it.
-#define kThreads kSweepThreads
-#include "cuda/common/sweep.cu"

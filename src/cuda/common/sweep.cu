@@ -4,7 +4,6 @@
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/sweep.hpp"
 #include "cuda/cuda.hpp"
-#include "format/sweeps.hpp"
 
 namespace blockscale::cuda {
 namespace {
