@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import blockscale as bs
 from blockscale._reference import ELEMENTS
-from blockscale.cli import app, measurement, timing
+from blockscale.cli import app, bench_quantize, measurement, timing
 from blockscale.cli.cases import Case, parse_case
 from blockscale.cli.suites import SUITES
 
@@ -90,6 +90,15 @@ def test_each_suite_at_a_small_size(place, tmp_path, monkeypatch, name):
     assert f"has {share:.0%} of the rate" in text
 
 
+def test_bench_times_the_quantizers_beside_a_copy(place, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_quantize, "CPU_ROWS", 4)
+    monkeypatch.setattr(bench_quantize, "GPU_ROWS", 4)
+    text, report = bench(place, tmp_path, "quantize")
+    copy, *quantizers = report["quantizers"]
+    assert (copy["share_of_copy"], [result["name"] for result in quantizers]) == (1, [*bench_quantize.CASES])
+    assert all(format in text for format in ELEMENTS)
+
+
 def test_bench_takes_formats_for_shapes(place, tmp_path):
     options = "--a-format", "float16", "--b-format", "mxfp6_e3m2", "--prepare", "--no-peers"
     (case,) = bench(place, tmp_path, "5x130x96", *options)[1]["results"]
@@ -140,6 +149,7 @@ def test_a_wrong_product_fails_the_command(monkeypatch, command):
         (["4x8x48", "--a-format", "mxfp8"], "K a multiple of 32"),
         (["--b-format", "bfloat16"], "--b-format is 'bfloat16'; expected one of nvfp4"),
         (["dense-fp8", "--b-format", "fp8"], "a format is given with suites alone"),
+        (["quantize", "--b-format", "fp8"], "an option for products is given with the quantize suite alone"),
         (["--peer", "marlin"], "--peer is 'marlin'; expected one that runs on"),
         (["--peer", "bf16", "--no-peers"], "--peer and --no-peers are both given"),
         (["--device", "tpu"], "device is 'tpu'; expected one of cpu"),

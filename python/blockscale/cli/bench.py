@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import blockscale as bs
+from blockscale.cli.bench_quantize import bench_quantize
 from blockscale.cli.measurement import FLOOR, Measurement
 from blockscale.cli.output import console, with_progress
 from blockscale.cli.peers import Peer, installed_peers
@@ -17,7 +18,7 @@ from blockscale.cli.report import Table, as_json
 from blockscale.cli.suites import SUITES, choose_suites
 
 _SHAPES_HELP = (
-    f"Suites ({', '.join(SUITES)}), or shapes: G1 to G5, D1 to D15, MxNxK, or M1,M2,...xNxK for groups. "
+    f"Suites ({', '.join(SUITES)}, quantize), or shapes: G1 to G5, D1 to D15, MxNxK, or M1,M2,...xNxK for groups. "
     "By default, grouped-nvfp4."
 )
 _PREPARE_HELP = "Prepare the weights first. By default the suites do, except grouped-nvfp4, and shapes do not."
@@ -47,7 +48,11 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option(help="Time only this peer. It may be repeated.")] = None,
 ) -> None:
     """Time products beside their peers, and check the results of the timed calls."""
-    suites = choose_suites(shapes or (), a_format, b_format, prepare)
+    products = [name for name in shapes or () if name != "quantize"]
+    quantizers = "quantize" in (shapes or ())
+    suites = choose_suites(products, a_format, b_format, prepare) if products or not quantizers else []
+    if not suites and (backend or explain or a_format or b_format or peer or prepare is not None):
+        raise ValueError("an option for products is given with the quantize suite alone; expected a product for it")
     if json_path is not None and not json_path.parent.is_dir():
         raise ValueError(f"--json is {str(json_path)!r}; expected a path in a folder that exists")
     needs_cpu = backend in bs.devices()[0].backends or any(suite.a == "float32" for suite in suites)
@@ -70,8 +75,12 @@ def bench(
     legend |= floor
     for name, description in legend.items():
         console.print(f"{name}: {description}")
+    report: dict[str, Any] = {"version": bs.__version__, "device": asdict(chosen), "scale_layout": scale_layout}
+    if tables:
+        report |= {"columns": legend} | as_json(tables)
+    if quantizers:
+        report["quantizers"] = bench_quantize(chosen, scale_layout)
     if json_path is not None:
-        report: dict[str, Any] = {"version": bs.__version__, "device": asdict(chosen), "scale_layout": scale_layout}
-        json_path.write_text(json.dumps(report | {"columns": legend} | as_json(tables), indent=2) + "\n")
+        json_path.write_text(json.dumps(report, indent=2) + "\n")
     if any(result.error > 1 for table in tables for result in table.results):
         raise typer.Exit(1)

@@ -16,7 +16,6 @@ CPU_ROWS = 512
 
 CASES: dict[str, dict[str, Any]] = {
     "nvfp4, given scale": {"format": "nvfp4", "global_scale": 0.002},
-    "nvfp4, interleaved": {"format": "nvfp4", "global_scale": 0.002, "scale_layout": "interleaved"},
     "nvfp4, row scales": {"format": "nvfp4", "global_scale": "row"},
     "nvfp4, tensor scale": {"format": "nvfp4", "global_scale": "tensor"},
     **{format: {"format": format} for format in ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8")},
@@ -28,7 +27,7 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def bench_quantize(device: bs.Device) -> list[dict[str, Any]]:
+def bench_quantize(device: bs.Device, scale_layout: str) -> list[dict[str, Any]]:
     """Prints how near each quantizer comes to the speed of a copy, and returns the figures."""
     on_gpu = device.name != "cpu"
     time = time_on_gpu if on_gpu else time_on_cpu
@@ -49,11 +48,12 @@ def bench_quantize(device: bs.Device) -> list[dict[str, Any]]:
 
     results = [result("copy", copy_microseconds, 2 * x.nbytes)]
     for name, options in with_progress("Timing", [*CASES.items()]):
-        call = partial(bs.quantize, x, **options)
+        layout = "plain" if options["format"].startswith("fp8") else scale_layout
+        call = partial(bs.quantize, x, scale_layout=layout, **options)
         reads = 2 if options.get("global_scale") == "tensor" else 1
         results.append(result(name, time([call]), reads * x.nbytes + _stored_bytes(call())))
 
-    console.print(f"Quantizing {x.shape[0]} x {K} BF16 values on {device.name} ({device.product})")
+    console.print(f"\nquantize: {x.shape[0]} x {K} BF16 values")
     print_table(
         ("quantizer", "µs", "TB/s", "of a copy"),
         [
