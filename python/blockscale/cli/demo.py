@@ -27,8 +27,7 @@ def demo(device: Annotated[str | None, typer.Option(help="cpu or cuda:N. By defa
         a = [bs.quantize(random.normal(m, case.k), "nvfp4", scale_layout="interleaved") for m in case.ms]
         b = [bs.quantize(random.normal(case.n, case.k), "nvfp4", scale_layout="interleaved") for _ in case.ms]
         c = bs.grouped_gemm(a, b, out_dtype="float16")
-        calls = [partial(bs.grouped_gemm, a, b, c)]
-        time = time_on_cpu([calls])[0] if chosen.name == "cpu" else time_on_gpu(calls)
+        time = (time_on_cpu if chosen.name == "cpu" else time_on_gpu)([partial(bs.grouped_gemm, a, b, c)])
         error = max(map(error_ratio, c, a, b))
         worst = max(worst, error)
         sizes = map(str, (len(case.ms), sum(case.ms), case.n, case.k))

@@ -16,7 +16,7 @@ from blockscale.cli.cases import Case
 from blockscale.cli.peers import Call, Peer
 from blockscale.cli.places import Random
 from blockscale.cli.suites import Suite
-from blockscale.cli.timing import time_host, time_on_cpu, time_on_gpu
+from blockscale.cli.timing import time_host, time_in_turns, time_on_gpu
 
 COLD_BYTES = 200_000_000
 """Copies of the weights that a GPU's calls rotate over, so that none is in L2 when its turn comes."""
@@ -99,7 +99,7 @@ class Measurement:
         for name, peer in peers.items():
             with self._failure_noted(name):
                 (contenders[name],) = self._peer_variants(peer)
-        self.result.microseconds |= zip(contenders, time_on_cpu([*contenders.values()], poison), strict=True)
+        self.result.microseconds |= zip(contenders, time_in_turns([*contenders.values()], poison), strict=True)
 
     @contextmanager
     def _failure_noted(self, name: str) -> Iterator[None]:

@@ -37,7 +37,11 @@ def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None
     return float(statistics.median(times))
 
 
-def time_on_cpu(contenders: Sequence[Calls], before_timing: Callable[[], object] = lambda: None) -> list[float]:
+def time_on_cpu(calls: Calls) -> float:
+    return time_in_turns([calls])[0]
+
+
+def time_in_turns(contenders: Sequence[Calls], before_timing: Callable[[], object] = lambda: None) -> list[float]:
     """For each, the median of CPU_REPEATS turns. They alternate, so that other work on the machine slows all alike."""
     for calls in contenders:
         _round(calls)
