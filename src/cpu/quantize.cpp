@@ -24,38 +24,39 @@ struct Region {
   std::pair<int, int> runs;
 };
 
-template <class In>
-RunBits<In> read(const Quantizer& quantizer, std::int64_t batch, int row, int run) {
-  return load_item<RunBits<In>>(quantizer.source<In>(batch, row, run));
+RunValues read(const Quantizer& quantizer, std::int64_t batch, int row, int run) {
+  RunValues values;
+  with_dtype(quantizer.x.dtype, [&]<class In>(In) {
+    values = widen_run<In>(load_item<RunBits<In>>(quantizer.source<In>(batch, row, run)));
+  });
+  return values;
 }
 
 /// Of the part of a region that is valid.
-template <class In, bool Finite>
-float amax_of(const Quantizer& quantizer, const Region& region) {
+float amax_of(const Quantizer& quantizer, const Region& region, bool finite) {
   float amax = 0;
   for (int row = region.rows.first; row < std::min(region.rows.second, quantizer.valid_rows(region.batch)); ++row) {
     for (int run = region.runs.first; run < std::min(region.runs.second, quantizer.runs()); ++run) {
-      const RunBits<In> bits = read<In>(quantizer, region.batch, row, run);
-      amax = larger_magnitude(amax, Finite ? finite_amax<In>(bits) : run_amax<In>(bits));
+      const auto bits = bits_as<RunBits<Float32>>(read(quantizer, region.batch, row, run));
+      amax = larger_magnitude(amax, finite ? finite_amax<Float32>(bits) : run_amax<Float32>(bits));
     }
   }
   return amax;
 }
 
-template <class In>
 float row_amax(const Quantizer& quantizer, std::int64_t batch, int row) {
-  return amax_of<In, true>(quantizer, {batch, {row, row + 1}, {0, quantizer.runs()}});
+  return amax_of(quantizer, {batch, {row, row + 1}, {0, quantizer.runs()}}, true);
 }
 
-template <class In, class Rules>
+template <class Rules>
 void quantize_block(const Quantizer& quantizer, const Rules& rules, const Region& block) {
-  const float amax = amax_of<In, Rules::kFiniteAmax>(quantizer, block);
+  const float amax = amax_of(quantizer, block, Rules::kFiniteAmax);
   for (int row = block.rows.first; row < block.rows.second; ++row) {
     const RowWriter writer(quantizer.out, sizes_of(Rules::kFormat, quantizer.out.storage), block.batch, row);
     for (int run = block.runs.first; run < block.runs.second; ++run) {
       QuantizedRun result;
       if (row < quantizer.valid_rows(block.batch) && run < quantizer.runs()) {
-        result = rules.quantize(widen_run<In>(read<In>(quantizer, block.batch, row, run)), amax);
+        result = rules.quantize(read(quantizer, block.batch, row, run), amax);
       }
       writer.write_codes(run, result.codes);
       writer.write_scale(run, result.scale);
@@ -63,7 +64,7 @@ void quantize_block(const Quantizer& quantizer, const Rules& rules, const Region
   }
 }
 
-template <class In, class Rules>
+template <class Rules>
 void quantize_blocks(const Quantizer& quantizer) {
   constexpr int kRuns = sizes_of(Rules::kFormat).block / kRunLength;
   const FormatSizes sizes = sizes_of(Rules::kFormat, quantizer.out.storage);
@@ -71,10 +72,10 @@ void quantize_blocks(const Quantizer& quantizer) {
   for_each_row({extent.batches, ceil_div(extent.rows, sizes.block_rows), extent.runs},
                [&](std::int64_t batch, int band) {
                  const int row = band * sizes.block_rows;
-                 const float amax = quantizer.by_row() ? row_amax<In>(quantizer, batch, row) : 0;
+                 const float amax = quantizer.by_row() ? row_amax(quantizer, batch, row) : 0;
                  const auto rules = quantizer.start_row<Rules>(batch, row, amax, true);
                  for (int run = 0; run < extent.runs; run += kRuns) {
-                   quantize_block<In>(quantizer, rules, {batch, {row, row + sizes.block_rows}, {run, run + kRuns}});
+                   quantize_block(quantizer, rules, {batch, {row, row + sizes.block_rows}, {run, run + kRuns}});
                  }
                });
 }
@@ -82,16 +83,14 @@ void quantize_blocks(const Quantizer& quantizer) {
 }  // namespace
 
 void quantize(const Quantizer& quantizer) {
-  with_dtype(quantizer.x.dtype, [&]<class In>(In) {
-    if (quantizer.by_tensor()) {
-      std::fill_n(quantizer.amax, quantizer.x.shape.batches, 0);
-      for_each_row(runs_of(quantizer.x.shape), [&](std::int64_t batch, int row) {
-        raise_to(quantizer.amax + batch, bits_as<std::uint32_t>(row_amax<In>(quantizer, batch, row)));
-      });
-    }
-    with_rules(quantizer.out.format, quantizer.options.rule,
-               [&]<class Rules>(std::type_identity<Rules>) { quantize_blocks<In, Rules>(quantizer); });
-  });
+  if (quantizer.by_tensor()) {
+    std::fill_n(quantizer.amax, quantizer.x.shape.batches, 0);
+    for_each_row(runs_of(quantizer.x.shape), [&](std::int64_t batch, int row) {
+      raise_to(quantizer.amax + batch, bits_as<std::uint32_t>(row_amax(quantizer, batch, row)));
+    });
+  }
+  with_rules(quantizer.out.format, quantizer.options.rule,
+             [&]<class Rules>(std::type_identity<Rules>) { quantize_blocks<Rules>(quantizer); });
 }
 
 void sweep(const Sweep& any) {

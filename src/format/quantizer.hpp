@@ -64,8 +64,8 @@ struct Quantizer {
   template <class Rules>
   [[nodiscard]] BLOCKSCALE_INLINE Rules start_row(std::int64_t batch, int row, float row_amax, bool stores) const {
     if (row >= out.filled.rows) return {options.rule, {}};
-    const GlobalScale global =
-        global_scale<Rules>(batch, row, by_tensor() ? bits_as<float>(std::uint32_t{amax[batch]}) : row_amax);
+    const std::uint32_t found = by_tensor() ? amax[batch] : bits_as<std::uint32_t>(row_amax);
+    const GlobalScale global = global_scale<Rules>(batch, row, bits_as<float>(found));
     if (stores) out.write_global_scale(batch, row, global.stored);
     return {options.rule, global};
   }

@@ -48,7 +48,7 @@ BLOCKSCALE_INLINE float larger_magnitude(float a, float b) {
 /// The same for two pairs of 16-bit values. The results' signs are junk.
 template <class Dense>
 __device__ __forceinline__ std::uint32_t larger_magnitudes(std::uint32_t a, std::uint32_t b) {
-  if constexpr (std::is_same_v<Dense, Float16>) {
+  if constexpr (std::is_same_v<Dense, Float16>) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else {
     asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

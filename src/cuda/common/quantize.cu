@@ -13,7 +13,7 @@ constexpr int kHeldRuns = 4;
 
 /// The thread blocks that a multiprocessor's registers must fit.
 template <class In>
-constexpr int kResident = sizeof(typename In::Bits) == 2 ? 3 : 2;
+constexpr int kResident = std::is_same_v<In, Float32> ? 2 : 3;
 
 /// The largest magnitude in each group of adjacent lanes, whose size is a power of two. Every thread must call it.
 template <int Lanes>
