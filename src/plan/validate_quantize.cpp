@@ -9,11 +9,13 @@
 namespace blockscale::plan {
 namespace {
 
+bool is_mx(Format format) { return format >= Format::mxfp4 && format <= Format::mxfp8; }
+
 void validate_rule(Format format, Rule rule) {
   validate_enum({"rule"}, rule);
-  const auto [first, last] = format == Format::nvfp4  ? std::pair(Rule::b12x, Rule::modelopt)
-                             : is_mx(kind_of(format)) ? std::pair(Rule::ceil, Rule::global)
-                                                      : std::pair(Rule::pow2, Rule::pow2);
+  const auto [first, last] = format == Format::nvfp4 ? std::pair(Rule::b12x, Rule::modelopt)
+                             : is_mx(format)         ? std::pair(Rule::ceil, Rule::global)
+                                                     : std::pair(Rule::pow2, Rule::pow2);
   if (rule == Rule::automatic || (rule >= first && rule <= last)) return;
   std::string known = "'auto'";
   for (auto i = static_cast<int>(first); i <= static_cast<int>(last); ++i) {
@@ -50,7 +52,7 @@ QuantizeOptions with_defaults(const QuantizedOutput& out, QuantizeOptions option
   if (scaled && out.format == Format::fp8_block) {
     refuse("global_scale is set; expected none for fp8_block, whose block scales are FP32");
   }
-  if (is_mx(kind_of(out.format))) {
+  if (is_mx(out.format)) {
     if (options.rule == Rule::automatic) options.rule = scaled ? Rule::global : Rule::ceil;
     if (scaled && options.rule != Rule::global) {
       refuse("rule is '", name(options.rule), "'; expected 'global', the one MX rule that has a global scale");
