@@ -40,6 +40,7 @@ add_library(blockscale_objects OBJECT
   src/cpu/reference_gemm.cpp
   src/cpu/tiles.cpp
   src/plan/backend.cpp
+  src/plan/narrow_plan.cpp
   src/plan/passes.cpp
   src/plan/prepared.cpp
   src/plan/route.cpp
@@ -65,8 +66,8 @@ if(blockscale_archs)
   include(cmake/Wgmma.cmake)
   blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
 
-  set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu)
-  list(APPEND portable_kernels src/cuda/common/generic.cu src/cuda/narrow/kernel.cu)
+  set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu
+    src/cuda/common/generic.cu src/cuda/narrow/kernel.cu)
   set(sm90_kernels "")
   foreach(scheme IN ITEMS nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16
                           fp8_plain fp8_blocks fp8_row_blocks)
@@ -79,8 +80,7 @@ if(blockscale_archs)
   set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90")
   set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
   target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels}
-    src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/narrow/launch.cpp
-    src/cuda/sm90/launch.cpp)
+    src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/narrow/launch.cpp src/cuda/sm90/launch.cpp)
   # CMake 3.25 silently drops CUDA_STANDARD 20.
   target_compile_options(blockscale_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills>")

@@ -16,31 +16,25 @@ function(blockscale_write_wgmma path)
     endforeach()
     list(JOIN names ", " name_list)
     list(JOIN sums ", " sum_list)
+    set(start "asm volatile(\"wgmma.mma_async.sync.aligned.m64n${width}")
     string(APPEND text "template <>\nstruct Instruction<${width}> {\n")
-    foreach(type IN ITEMS f16 bf16 e4m3)
-      set(depth 16)
-      set(untransposed ", 0")
-      if(type STREQUAL "e4m3")
-        set(depth 32)
-        set(untransposed "")
-      endif()
-      foreach(adds IN ITEMS 1 0)
-        set(name "add_${type}")
-        set(outputs "${sum_list}")
-        if(NOT adds)
-          set(name "set_${type}")
-          string(REPLACE "+f" "=f" outputs "${sum_list}")
-        endif()
-        string(APPEND text
-          "  __device__ __forceinline__ static void ${name}(float* d, uint4 a, std::uint64_t b) {\n"
-          "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n${width}k${depth}.f32.${type}.${type} {${name_list}}, \"\n"
-          "                 \"{%${in1}, %${in2}, %${in3}, %${in4}}, %${in5}, ${adds}, 1, 1${untransposed};\"\n"
-          "                 : ${outputs}\n"
-          "                 : \"r\"(a.x), \"r\"(a.y), \"r\"(a.z), \"r\"(a.w), \"l\"(b));\n"
-          "  }\n")
-      endforeach()
+    foreach(type IN ITEMS f16 bf16)
+      string(APPEND text
+        "  __device__ __forceinline__ static void ${type}(float* d, uint4 a, std::uint64_t b) {\n"
+        "    ${start}k16.f32.${type}.${type} {${name_list}}, \"\n"
+        "                 \"{%${in1}, %${in2}, %${in3}, %${in4}}, %${in5}, 1, 1, 1, 0;\"\n"
+        "                 : ${sum_list}\n"
+        "                 : \"r\"(a.x), \"r\"(a.y), \"r\"(a.z), \"r\"(a.w), \"l\"(b));\n"
+        "  }\n")
     endforeach()
-    string(APPEND text "};\n")
+    string(APPEND text
+      "  template <int Adds>\n"
+      "  __device__ __forceinline__ static void e4m3(float* d, std::uint64_t a, std::uint64_t b) {\n"
+      "    ${start}k32.f32.e4m3.e4m3 {${name_list}}, %${in1}, %${in2}, %${in3}, 1, 1;\"\n"
+      "                 : ${sum_list}\n"
+      "                 : \"l\"(a), \"l\"(b), \"n\"(Adds));\n"
+      "  }\n"
+      "};\n")
   endforeach()
   file(CONFIGURE OUTPUT "${path}" CONTENT "${text}" @ONLY)
 endfunction()

@@ -4,6 +4,6 @@ output=$("$@" 2>&1)
 status=$?
 [ -z "$output" ] || printf '%s\n' "$output" >&2
 case $output in
-  *"instructions are serialized"* | *"'setmaxnreg' ignored"*) exit 1 ;;
+  *"instructions are serialized"* | *"warpgroup.wait is injected"* | *"'setmaxnreg' ignored"*) exit 1 ;;
 esac
 exit $status

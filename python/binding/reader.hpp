@@ -38,7 +38,7 @@ class Reader {
 
  private:
   std::span<const ffi::AnyView> values_;
-  int next_ = 0;
+  std::size_t next_ = 0;
 };
 
 template <class Enum>

@@ -21,7 +21,7 @@ void gemm(const plan::Passes& passes, const Context& context, const GemmOptions&
     if (pass.route.kernel == plan::Kernel::wide) {
       sm90::launch(products, pass.route, expanded, scope.hardware(), options, stream);
     } else if (pass.route.kernel == plan::Kernel::narrow) {
-      narrow::launch(products, pass.route, expanded, stream);
+      narrow::launch(products, pass.route, expanded, scope.hardware(), stream);
     } else {
       for (const Product& product : products) launch_generic(product, stream);
     }

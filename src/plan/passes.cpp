@@ -75,8 +75,9 @@ std::string describe(const Passes& passes, const Hardware& hardware, const GemmO
                          describe(route.scheme), route.expands ? "; a is expanded first" : "",
                          route.splits ? "; FP16 is multiplied in two parts" : "", '\n');
     if (route.kernel == Kernel::wide) {
-      sm90::for_each_launch(passes.products_of(pass), route, hardware, options,
-                            [&](auto launched, const auto& plan) { text += sm90::describe(plan, launched); });
+      sm90::for_each_launch(passes.products_of(pass), route, hardware, options, [&](auto launched, const auto& plan) {
+        text += sm90::describe(plan, route.scheme, launched);
+      });
       continue;
     }
     for (const Product& product : passes.products_of(pass)) {

@@ -11,15 +11,16 @@ namespace {
 // The cost model, in cycles of one multiprocessor, fitted to an H100.
 
 /// Decoding and wgmma overlap only in part, so a stage costs some of each until a tile is wide enough to hide it.
+/// With every multiprocessor at work, L2 gives each about 46 bytes a cycle.
 std::int64_t stage_cycles(const SchemeTraits& traits, int tokens) {
   const int tensor_cores = tokens * traits.token_bytes / 32;
-  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 44;
+  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
   return std::max({tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
 }
 
-/// A tile also pays to start its loop and to store its results, and a cluster to exchange its sums.
+/// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
 std::int64_t tile_cycles(const SchemeTraits& traits, const Tiling& tiling, int cluster) {
-  const int ending = cluster == 1 ? 800 + 12 * tiling.tokens : 2400 + 16 * tiling.tokens;
+  const int ending = cluster == 1 ? 1500 + 8 * tiling.tokens : 4500 + 32 * tiling.tokens;
   return ceil_div(tiling.stages, cluster) * stage_cycles(traits, tiling.tokens) + ending;
 }
 
@@ -28,12 +29,14 @@ Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
   const int step = traits.width_step;
   const int strips = ceil_div(problem.m, std::max(step, widest / step * step));
   const int tokens = round_up(ceil_div(problem.m, strips), step);
-  return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages};
+  return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}};
 }
 
 /// Takes one way of cutting every group into the plan, if it is quicker. The model leaves out the memory traffic that
 /// smaller tiles add, so it must win clearly.
-void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, int clusters, Plan& plan) {
+void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, const Hardware& hardware,
+              Plan& plan) {
+  const int clusters = cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster];
   std::array<Workload, kMaxGroups> storage{};
   const std::span workloads(storage.data(), tilings.size());
   std::int64_t tiles = 0;
@@ -61,7 +64,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
 
 SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
   // Deeper queues of weights only delay the loads that are needed first.
-  int most = traits.token_bytes == 128 ? 6 : 4;
+  const int most = traits.one_ring ? (tokens > 64 ? 5 : kMaxSlots) : 4;
   SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
   const auto grow = [&](std::uint8_t& slots) {
     ++slots;
@@ -72,6 +75,7 @@ SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
     grow(layout.weight_slots);
     grow(layout.token_slots);
   }
+  if (traits.one_ring) layout.weight_slots = layout.token_slots = std::min(layout.weight_slots, layout.token_slots);
   return layout;
 }
 
@@ -91,7 +95,9 @@ GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const 
                         GemmOptions options) {
   constexpr int kLeastBound = 64;  // a guess that is far too small should not be ruinous
   std::vector<Problem> expected(problems.begin(), problems.end());
-  for (Problem& problem : expected) problem.m = static_cast<int>(std::min<std::int64_t>(options.expected_m, 1 << 16));
+  for (Problem& problem : expected)
+    (uses_fp8_cores(scheme) ? problem.n : problem.m) =
+        static_cast<int>(std::min<std::int64_t>(options.expected_m, 1 << 16));
   options.expected_m = 0;
   options.tile.tokens = std::max(make_plan(expected, scheme, hardware, options).tilings[0].tokens, kLeastBound);
   return options;
@@ -104,6 +110,7 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
     return make_plan(problems, scheme, hardware, as_expected(problems, scheme, hardware, options));
   }
   const SchemeTraits traits = traits_of(scheme);
+  const bool exchanged = uses_fp8_cores(scheme);
   Plan plan{};
   plan.cycles = std::numeric_limits<std::int64_t>::max();
   std::array<Tiling, kMaxGroups> storage{};
@@ -117,10 +124,14 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
       total += tile_cycles(traits, tilings[g], 1) * tilings[g].strips * tilings[g].bands;
     }
     if (total / hardware.multiprocessors >= plan.cycles) break;  // smaller tiles are more work still
-    consider(traits, tilings, 1, hardware.multiprocessors, plan);
-    for (int cluster = 2; cluster <= kMaxCluster && !options.batch_invariant; ++cluster) {
-      consider(traits, tilings, cluster, hardware.clusters[cluster], plan);
+    for (int cluster = 1; cluster <= (options.batch_invariant ? 1 : kMaxCluster); ++cluster) {
+      consider(traits, tilings, cluster, hardware, plan);
     }
+  }
+  for (Tiling& tiling : std::span(plan.tilings).first(problems.size())) {
+    tiling.extra_stages = tiling.stages % plan.cluster;
+    tiling.stages /= plan.cluster;
+    tiling.order = exchanged ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
   }
   lay_out_teams(traits, plan);
   return plan;
@@ -149,16 +160,18 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
   return entry.plan;
 }
 
-std::string describe(const Plan& plan, std::span<const Product> products) {
+std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products) {
+  const bool exchanged = uses_fp8_cores(scheme);
   std::ostringstream text;
   text << "  a launch of " << plan.schedule.block_count * plan.cluster << " blocks, about " << plan.cycles << " cycles";
   if (plan.cluster > 1) text << ", with K cut in " << plan.cluster;
+
   text << '\n';
   for (std::size_t g = 0; g < products.size(); ++g) {
     const Tiling& tiling = plan.tilings[g];
     text << "  M=" << products[g].a.rows << " N=" << products[g].b.rows << " K=" << products[g].a.cols << ": "
-         << tiling.strips * tiling.bands << " tiles of " << kTileRows << " weight rows by " << tiling.tokens
-         << " tokens\n";
+         << tiling.strips * tiling.bands << " tiles of " << (exchanged ? tiling.tokens : kTileRows)
+         << " weight rows by " << (exchanged ? kTileRows : tiling.tokens) << " tokens\n";
   }
   return text.str();
 }

@@ -5,10 +5,13 @@
 #include <string>
 
 #include "plan/backend.hpp"
+#include "plan/divisor.hpp"
 #include "plan/expansion.hpp"
 #include "plan/schedule.hpp"
 
 // The kernel computes the transpose of the output. It calls rows of b "weight rows" and rows of a "tokens".
+// For the FP8 schemes the operands are exchanged, names and all: a thread then has two rows of a, and needs only two
+// of its scales a stage. Reading one for each of its columns would take a third of shared memory's bandwidth.
 namespace blockscale::plan::sm90 {
 
 inline constexpr int kTileRows = 128;
@@ -16,7 +19,7 @@ inline constexpr int kMaxTokens = 256;
 
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
-inline constexpr int kMaxSlots = 8;
+inline constexpr int kMaxSlots = 6;
 
 /// What the planner and the loaders know of a scheme's main loop. Sizes are those of one stage.
 struct SchemeTraits {
@@ -24,21 +27,22 @@ struct SchemeTraits {
   int token_bytes;   ///< The values of a token.
   int scale_bytes;   ///< The scales of a tile.
   int width_step;    ///< The loop is compiled for the numbers of tokens that are multiples of this.
+  bool one_ring;     ///< Tokens and weights are read at the same time, so they share slots and barriers.
   int fixed_cycles;  ///< What a stage costs however few tokens it has.
 };
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
-      {64, 256, 1024, 8, 590},
-      {64, 256, 1024, 16, 640},
-      {64, 256, 512, 16, 680},
-      {96, 256, 512, 16, 880},
-      {128, 256, 512, 32, 880},
-      {128, 256, 512, 16, 760},
-      {128, 256, 0, 32, 450},
-      {128, 128, 0, 16, 300},
-      {128, 128, 1024, 16, 320},
-      {128, 128, 1536, 64, 340},
+      {64, 256, 1024, 8, false, 590},
+      {64, 256, 1024, 16, false, 640},
+      {64, 256, 512, 16, false, 680},
+      {96, 256, 512, 16, false, 880},
+      {128, 256, 512, 32, false, 880},
+      {128, 256, 512, 16, false, 760},
+      {128, 256, 0, 32, false, 450},
+      {128, 128, 0, 64, true, 300},
+      {128, 128, 1024, 64, true, 340},
+      {128, 128, 1536, 64, true, 500},
   }};
   return kTraits[static_cast<int>(scheme)];
 }
@@ -51,31 +55,50 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
-/// How one group is cut: into strips of tokens, and bands of kTileRows weight rows.
-struct Tiling {
-  /// Tiles that run together should share tokens as well as weights, so strips are taken this many at a time.
-  static constexpr int kStripsAtOnce = 16;
+/// The order of a group's tiles. Those that run together should share rows of a as well as of b, so it takes 16 parts
+/// of a at a time, and runs through them for one part of b after another.
+struct TileOrder {
+  static constexpr unsigned kAtOnce = 16;
 
-  std::int32_t tokens;
-  std::int32_t strips;
-  std::int32_t bands;
-  std::int32_t stages;
+  std::uint32_t a_parts;
+  std::uint32_t b_parts;
+  Divisor by_b_parts;
+  Divisor by_rest;
+
+  static constexpr TileOrder of(std::uint32_t a_parts, std::uint32_t b_parts) {
+    return {a_parts, b_parts, Divisor::of(b_parts), Divisor::of(std::max(a_parts % kAtOnce, 1U))};
+  }
 
   struct Place {
-    int strip;
-    int band;
+    unsigned a_part;
+    unsigned b_part;
   };
 
   [[nodiscard]] BLOCKSCALE_INLINE Place place_of(unsigned tile) const {
-    const unsigned first = strips <= kStripsAtOnce ? 0 : tile / (kStripsAtOnce * bands) * kStripsAtOnce;
-    const unsigned within = tile - first * bands;
-    const unsigned width = std::min<unsigned>(+kStripsAtOnce, strips - first);
-    return {static_cast<int>(first + within % width), static_cast<int>(within / width)};
+    const unsigned rest = a_parts % kAtOnce;
+    const unsigned whole = a_parts - rest;
+    if (tile < whole * b_parts) {
+      const unsigned set = by_b_parts.divide(tile / kAtOnce);
+      return {set * kAtOnce + tile % kAtOnce, tile / kAtOnce - set * b_parts};
+    }
+    tile -= whole * b_parts;
+    const unsigned b_part = by_rest.divide(tile);
+    return {whole + tile - b_part * rest, b_part};
   }
 };
 
-/// A team's shared memory, sized for the widest of its tiles: a ring of tokens, one of weights' codes, one of scales,
-/// and at the very end the barriers. Codes and scales share their barriers.
+/// How one group is cut: into strips of tokens, and bands of kTileRows weight rows.
+struct Tiling {
+  std::int32_t tokens;
+  std::int32_t strips;
+  std::int32_t bands;
+  std::int32_t stages;        ///< For each block that shares a tile.
+  std::int32_t extra_stages;  ///< This many of them have one more.
+  TileOrder order;
+};
+
+/// A team's shared memory, sized for the widest of its tiles: a ring of tokens, a ring of weights, and at the very end
+/// the barriers. With one ring, each slot of weights is followed by its tokens.
 struct SharedLayout {
   std::uint8_t octets;
   std::uint8_t token_slots;
@@ -119,12 +142,13 @@ void for_each_launch(std::span<const Product> products, const Route& route, cons
   for_each_share(products, [&](std::span<const Product> launched) {
     std::array<Problem, kMaxGroups> problems{};
     std::ranges::transform(launched, problems.begin(), [&](const Product& product) {
+      if (uses_fp8_cores(route.scheme)) return Problem{product.b.rows, product.a.rows, stage_count(product.a.cols)};
       return Problem{product.a.rows, product.b.rows, stage_count(product.a.cols) * (route.splits ? 2 : 1)};
     });
     visit(launched, cached_plan({problems.data(), launched.size()}, route.scheme, hardware, options));
   });
 }
 
-std::string describe(const Plan& plan, std::span<const Product> products);
+std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products);
 
 }  // namespace blockscale::plan::sm90

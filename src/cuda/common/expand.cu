@@ -138,8 +138,7 @@ __device__ void inspect(const Source& source, int row) {
 }
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
-  // The narrow kernel reads nothing before it waits, and may as well start to fetch its weights.
-  if (params.row_major) ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
   const unsigned task = blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
   unsigned group = 0;
 #pragma unroll
@@ -149,7 +148,6 @@ __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Pa
   const Source& source = params.sources[group];
   const Expander expander(params, source, task - source.first_task);
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   if (task >= source.first_inspection) {
     inspect(source, static_cast<int>(task - source.first_inspection));
   } else if (source.aligned) {

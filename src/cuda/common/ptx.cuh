@@ -4,7 +4,6 @@
 #include <cuda.h>
 
 #include <cstdint>
-
 namespace blockscale::cuda::ptx {
 
 using Shared = std::uint32_t;
@@ -56,14 +55,8 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
-/// Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
-__device__ __forceinline__ uint4 load_matrices(Shared row) {
-  uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(row)
-               : "memory");
-  return v;
+__device__ __forceinline__ void clear_shared_16(Shared to) {
+  asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
 }
 
 /// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
@@ -75,12 +68,26 @@ __device__ __forceinline__ void barrier_init(Shared barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 __device__ __forceinline__ void barrier_arrive(Shared barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive_expecting(Shared barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// The same as barrier_wait, but it does not wait.
+__device__ __forceinline__ bool barrier_test(Shared barrier, std::uint32_t parity) {
+  std::uint32_t done = 0;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done != 0;
 }
 
 __device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parity) {
@@ -113,6 +120,11 @@ __device__ __forceinline__ unsigned block_in_cluster() {
 
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
+/// This one orders nothing.
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Reads the shared memory of a block of this cluster.
@@ -132,6 +144,13 @@ template <int Bytes>
 __device__ __forceinline__ void copy_async(Shared to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
 }
+
+__device__ __forceinline__ void copy_async_16(Shared to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Waits for this thread's copies.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Keeps the barrier's phase open until this thread's copy_async calls so far have landed. It is not an arrival.
 __device__ __forceinline__ void barrier_track_copies(Shared barrier) {
@@ -165,6 +184,17 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 // Requests to L2.
 
 __device__ __forceinline__ void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+/// Loads that make L2 fetch the whole 256 bytes around them, which memory serves better than several small parts.
+__device__ __forceinline__ void load_widely(uint4& v, const void* from) {
+  asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+}
+
+__device__ __forceinline__ void load_widely(uint2& v, const void* from) {
+  asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+}
 
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");

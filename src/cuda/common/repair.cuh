@@ -30,27 +30,34 @@ __device__ __forceinline__ bool block_fits_bf16(const Matrix& x, int row, int co
 
 /// A warp finds whether BF16 holds every value of a row of an MX operand.
 __device__ __forceinline__ bool row_fits_bf16(const Matrix& x, int row, bool nan_scale_fits) {
-  constexpr int kAtOnce = 4;
+  constexpr int kStep = 32 * kRun;
+  const int first = static_cast<int>(threadIdx.x % 32) * kRun;
+  const std::uint8_t* const start = x.scale_at(row, first);
+  const int stride = x.interleaved ? 32 * Interleaved::kRows : 32;
+  const std::uint32_t least = x.kind == Kind::mxfp8 ? kLargeEnough : 0;
+  const int count = (x.cols + kStep - 1 - first) / kStep;
+  std::uint32_t furthest = 0;
+#pragma unroll 1
+  for (int done = 0; done < count; done += 16) {
+    const std::uint8_t* const next = start + std::int64_t{done} * stride;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) furthest = max(furthest, next[min(i, count - 1 - done) * stride] - least);
+  }
   bool fits = true;
 #pragma unroll 1
-  for (int col = static_cast<int>(threadIdx.x % 32) * kRun; col < x.cols; col += kAtOnce * 32 * kRun) {
-    const auto column = [&](int i) { return min(col + i * 32 * kRun, x.cols - kRun); };
-    std::uint32_t bytes = 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) bytes |= std::uint32_t{*x.scale_at(row, column(i))} << 8 * i;
-#pragma unroll 1
-    for (int i = 0; i < kAtOnce && fits; ++i) {
-      const std::uint32_t byte = bytes >> 8 * i & 0xFF;
-      fits = byte == E8M0::kNan ? nan_scale_fits : block_fits_bf16(x, row, column(i), byte);
-    }
+  for (int i = 0; i < count && fits && furthest >= kTooLarge - least; ++i) {
+    const std::uint32_t byte = start[std::int64_t{i} * stride];
+    fits = byte == E8M0::kNan ? nan_scale_fits : block_fits_bf16(x, row, first + i * kStep, byte);
   }
   return __all_sync(~0U, fits) != 0;
 }
 
 /// A warp computes again, in FP64, each element of a tile whose token is flagged or whose weight row does not fit.
 /// The tile has at most 32 weight rows. `token_flags` is null, or has a byte for each row of a.
+/// It leaves out the tokens for which `owned` is false.
+template <class Owned>
 __device__ __forceinline__ void repair(const Product& product, Rows tokens, Rows weights,
-                                       const std::uint8_t* token_flags) {
+                                       const std::uint8_t* token_flags, Owned owned) {
   std::uint32_t weight_flags = 0;
 #pragma unroll 1
   for (int i = 0; i < weights.count && is_mx(product.b.kind); ++i) {
@@ -59,6 +66,7 @@ __device__ __forceinline__ void repair(const Product& product, Rows tokens, Rows
   __syncwarp();  // the stores that this replaces came from other lanes
 #pragma unroll 1
   for (int m = tokens.first; m < tokens.first + tokens.count; ++m) {
+    if (!owned(m)) continue;
     const std::uint32_t flags = token_flags != nullptr && token_flags[m] != 0 ? ~0U : weight_flags;
 #pragma unroll 1
     for (int i = 0; i < weights.count; ++i) {

@@ -21,6 +21,9 @@ class Ring {
   [[nodiscard]] __device__ ptx::Shared slot() const { return data_ + index_ * slot_bytes_; }
   [[nodiscard]] __device__ ptx::Shared filled() const { return barriers_ + index_ * kBarrierBytesPerSlot; }
 
+  /// The same ring, seen from further into each slot.
+  [[nodiscard]] __device__ Ring shifted(int bytes) const { return {barriers_, data_ + bytes, slot_bytes_, slots_}; }
+
   // For warps that fill.
   __device__ void wait_released() const { ptx::barrier_wait(released(), lap_ ^ 1); }
   __device__ void publish() const { arrive(filled()); }
@@ -32,6 +35,7 @@ class Ring {
   }
 
   // For warps that read.
+  [[nodiscard]] __device__ bool is_filled() const { return ptx::barrier_test(filled(), lap_); }
   __device__ void wait_filled() const { ptx::barrier_wait(filled(), lap_); }
   __device__ void release() const { arrive(released()); }
 

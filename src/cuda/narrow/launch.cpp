@@ -1,4 +1,6 @@
 // Turns products into the narrow kernel's arguments.
+#include <bit>
+
 #include "cuda/common/expand.hpp"
 #include "cuda/common/runtime.hpp"
 #include "cuda/narrow/narrow.hpp"
@@ -6,22 +8,24 @@
 namespace blockscale::cuda::narrow {
 
 cudaError_t load_kernels() {
-  cudaFuncAttributes unused{};
   for (int scheme = 0; scheme < plan::kSchemes; ++scheme) {
     for (int variant = 0; variant < 4; ++variant) {
-      const void* kernel = kernel_of(static_cast<plan::Scheme>(scheme), variant >= 2, 1 + variant % 2);
-      if (kernel != nullptr) cudaFuncGetAttributes(&unused, kernel);
+      const auto which = static_cast<plan::Scheme>(scheme);
+      const int octets = 1 + variant % 2;
+      if (const void* kernel = kernel_of(which, variant >= 2, octets)) {
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes(which, octets));
+      }
     }
   }
   return cudaGetLastError();
 }
 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
-            cudaStream_t stream) {
+            const plan::Hardware& hardware, cudaStream_t stream) {
   plan::for_each_share(products, [&](std::span<const Product> launched) {
+    const int warps_a_tile = plan::narrow::warps_a_tile(launched, hardware);
     Params params;
-    params.ahead = 2;
-    params.mode = 0;
+    params.share_shift = std::countr_zero<unsigned>(warps_a_tile);
     params.block_ends.fill(~0U);
     std::uint32_t blocks = 0;
     int tokens = 0;
@@ -34,11 +38,12 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
         group.token_flags = flags_of(expanded, a, route);
         expanded += plan::expanded_bytes(a, route);
       }
-      params.block_ends[g] = blocks += ceil_div(launched[g].b.rows, kTileRows);
+      params.block_ends[g] = blocks += ceil_div(launched[g].b.rows, plan::narrow::block_rows(warps_a_tile));
       tokens = std::max(tokens, a.rows);
     }
-    launch_dependent(kernel_of(route.scheme, route.splits, ceil_div(tokens, plan::kOctet)),
-                     {static_cast<int>(blocks), 32 * kWarps, 0}, &params, stream);
+    const int octets = ceil_div(tokens, plan::kOctet);
+    launch_dependent(kernel_of(route.scheme, route.splits, octets),
+                     {static_cast<int>(blocks), 32 * kWarps, shared_bytes(route.scheme, octets)}, &params, stream);
   });
 }
 

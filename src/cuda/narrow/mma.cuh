@@ -1,4 +1,4 @@
-// The warp's matrix instruction: d[16 x 8] += a[16 x depth] * transpose(b[8 x depth]), into FP32.
+// The warp's matrix instruction: d[16 x 8] += a[16 x 16] * transpose(b[8 x 16]), into FP32.
 #pragma once
 
 #include <array>
@@ -18,7 +18,6 @@ using Sums = std::array<float, 4>;
 
 BLOCKSCALE_MMA(f16, "m16n8k16.row.col.f32.f16.f16")
 BLOCKSCALE_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16")
-BLOCKSCALE_MMA(e4m3, "m16n8k32.row.col.f32.e4m3.e4m3")
 
 #undef BLOCKSCALE_MMA
 

@@ -4,12 +4,13 @@
 #include <cuda_runtime_api.h>
 
 #include "plan/expansion.hpp"
+#include "plan/narrow_plan.hpp"
 #include "plan/schedule.hpp"
 
 namespace blockscale::cuda::narrow {
 
-inline constexpr int kTileRows = 32;
-inline constexpr int kWarps = 8;
+using plan::narrow::kTileRows;
+using plan::narrow::kWarps;
 
 struct GroupParams {
   Product product;
@@ -20,11 +21,15 @@ struct GroupParams {
 };
 
 struct Params {
-  int ahead;
-  int mode;
+  int share_shift;  ///< Two to this power is the number of warps that share a tile.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
   std::array<GroupParams, plan::kMaxGroups> groups;
 };
+
+/// Each warp has two slots of tokens. At the end, the same memory holds the warps' sums.
+constexpr int shared_bytes(plan::Scheme scheme, int octets) {
+  return 2 * kWarps * octets * plan::kOctetBytes / (plan::uses_fp8_cores(scheme) ? 2 : 1);
+}
 
 /// The kernel of a route, for 1 or 2 octets of tokens. Null if no product takes that route.
 const void* kernel_of(plan::Scheme scheme, bool splits, int octets);
@@ -34,6 +39,6 @@ cudaError_t load_kernels();
 
 /// Runs one pass. `expanded` holds the expansion, if the route has one.
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
-            cudaStream_t stream);
+            const plan::Hardware& hardware, cudaStream_t stream);
 
 }  // namespace blockscale::cuda::narrow

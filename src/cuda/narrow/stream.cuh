@@ -1,10 +1,8 @@
-// One warp's sums over its stages of a tile. A lane reads its runs straight from global memory.
+// One warp's sums over its stages of a tile. A lane reads its weights straight from global memory.
 #pragma once
 
-#include "cuda/common/decoders.cuh"
-#include "cuda/common/ptx.cuh"
 #include "cuda/narrow/mma.cuh"
-#include "cuda/narrow/narrow.hpp"
+#include "cuda/narrow/tokens.cuh"
 
 namespace blockscale::cuda::narrow {
 
@@ -13,13 +11,13 @@ using plan::kStageK;
 using plan::Scheme;
 
 /// A lane has one run in each stage of every eighth weight row, and the same run of every eighth token.
-/// Past the last row or token it repeats that one, whose sums are not stored.
+/// Past the last row it repeats that one, whose sums are not stored.
 template <Scheme S, bool Splits, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
-  static constexpr bool kFp8Cores = plan::uses_fp8_cores(S);
+  /// Hopper has FP8 tensor cores only for wgmma, so here FP8 tokens too are widened to FP16.
+  static constexpr bool kFp8Tokens = plan::uses_fp8_cores(S);
   static constexpr int kBits = Decoder::kBits;
-  static constexpr int kTokenBits = kFp8Cores ? 8 : 16;
   static constexpr int kRows = kTileRows / 8;
 
   /// With E4M3 weights, each stage is summed alone and then multiplied by its FP32 scales, if it has any.
@@ -30,45 +28,49 @@ class Stream {
 
   Sums sums{};
 
-  __device__ Stream(const GroupParams& group, int first_row)
-      : a_(group.product.a), b_(group.product.b), decoder_(b_.kind), col_(static_cast<int>(threadIdx.x % 4) * kRun) {
-    const int lane_row = static_cast<int>(threadIdx.x % 32 / 4);
+  __device__ Stream(const GroupParams& group, int first_row, int warp, ptx::Shared shared)
+      : a_(group.product.a),
+        b_(group.product.b),
+        decoder_(b_.kind),
+        tokens_(group, warp, shared),
+        col_(static_cast<int>(threadIdx.x % 4) * kRun) {
     code_step_ = (b_.tiled ? Tiled::kRows : 1) * kStageK / 8 * kBits;
-    scale_step_ = b_.kind == Kind::nvfp4 ? 8 : 4;
-    if (b_.interleaved) scale_step_ *= Interleaved::kRows;
+    scale_step_ = (b_.interleaved ? Interleaved::kRows : 1) * (b_.kind == Kind::nvfp4 ? 8 : 4);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int row = min(first_row + lane_row + 8 * i, b_.rows - 1);
-      codes_[i] = b_.code_at(row, col_);
-      scales_[i] = b_.scale_at(row, col_);
-    }
-#pragma unroll
-    for (int o = 0; o < Octets; ++o) {
-      tokens_[o] = group.tokens + min(lane_row + kOctet * o, a_.rows - 1) * group.token_stride + col_ * kTokenBits / 8;
+      const int row = min(first_row + static_cast<int>(threadIdx.x % 32 / 4) + 8 * i, b_.rows - 1);
+      codes_[i] = b_.code_at(row, 0);
+      scales_[i] = b_.scale_at(row, 0);
     }
   }
 
   /// Asks L2 for a stage's weights. That is safe even while the kernel before this one still writes them.
-  __device__ __forceinline__ void prefetch(int stage, int mode) const {
-    if (present(stage) <= 0) return;
-    if (mode == 1 && col_ != 0) return;
+  __device__ __forceinline__ void prefetch(int stage) const {
+    if (stage * kStageK + col_ >= b_.cols) return;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      ptx::prefetch(codes_[i] + std::int64_t{stage} * code_step_);
-      if (has_scales()) ptx::prefetch(scales_[i] + std::int64_t{stage} * scale_step_);
+      ptx::prefetch(codes_[i] + code_offset(stage, col_));
+      if (has_scales()) ptx::prefetch(scales_[i] + scale_offset(stage, col_));
     }
   }
 
-  template <class WhileWaiting>
-  __device__ __forceinline__ void add(int stage, WhileWaiting while_waiting) {
-    const Loaded loaded = load(stage);
-    while_waiting();
-    if constexpr (kPromotes) {
-      Sums part{};
-      multiply(loaded, part);
-      promote(loaded, part);
-    } else {
-      multiply(loaded, sums);
+  /// While a stage is multiplied, the next one's tokens are on their way, and so are its weights if there is room.
+  __device__ __forceinline__ void run(int first, int step) {
+    const int stages = plan::stage_count(b_.cols);
+    if (first >= stages) return;
+    Loaded loaded = load(first);
+    tokens_.fetch(first);
+#pragma unroll 1
+    for (int next = first + step;; next += step) {
+      tokens_.advance();
+      const Loaded current = loaded;
+      if (next < stages) {
+        tokens_.fetch(next);
+        if (kBits < 8) loaded = load(next);
+      }
+      add(current);
+      if (next >= stages) return;
+      if (kBits == 8) loaded = load(next);
     }
   }
 
@@ -78,38 +80,55 @@ class Stream {
  private:
   struct Loaded {
     std::array<Codes<kBits>, kRows> codes;
-    std::array<std::uint32_t, kRows> scales;  ///< A run's bytes, or an FP32 scale.
-    std::array<Codes<kTokenBits>, Octets> tokens;
+    std::array<std::uint32_t, kRows> scales;                ///< A run's bytes, or an FP32 scale.
     std::array<std::array<float, 2>, Octets> token_scales;  ///< Of the tokens whose sums the lane has.
   };
 
-  [[nodiscard]] __device__ int present(int stage) const { return b_.cols - stage * kStageK - col_; }
   [[nodiscard]] __device__ bool has_scales() const { return !kPromotes || b_.scales != nullptr; }
   [[nodiscard]] __device__ bool has_fp32_scales() const { return kPromotes && b_.kind == Kind::fp8_block; }
 
+  /// From the start of a row, for a column of a stage.
+  [[nodiscard]] __device__ std::int64_t code_offset(int stage, unsigned col) const {
+    return std::int64_t{stage} * code_step_ + col * kBits / 8;
+  }
+
+  [[nodiscard]] __device__ std::int64_t scale_offset(int stage, unsigned col) const {
+    const unsigned block = has_fp32_scales() ? 0 : col / kRun * Decoder::kScaleBytes;
+    return std::int64_t{stage} * scale_step_ + (b_.interleaved ? Interleaved::offset(0U, block, 8U) : block);
+  }
+
+  /// Past the end of K the tokens are zeros, so there it may read any weights of the same row.
   [[nodiscard]] __device__ __forceinline__ Loaded load(int stage) const {
-    const int values = present(stage);
+    using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
+    const int cols = b_.cols - stage * kStageK;
+    const unsigned col = col_ < cols ? col_ : 0;
+    const int piece_step = kBits == 8 && static_cast<int>(col) + kRun > cols ? 0 : sizeof(Piece);
     Loaded loaded;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
-      loaded.codes[i] = load_run<kBits, Piece>(codes_[i] + std::int64_t{stage} * code_step_, values);
-      const std::uint8_t* scale = scales_[i] + std::int64_t{stage} * scale_step_;
+      std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
+#pragma unroll
+      for (int j = 0; j < static_cast<int>(pieces.size()); ++j)
+        ptx::load_widely(pieces[j], codes_[i] + code_offset(stage, col) + j * piece_step);
+      loaded.codes[i] = bits_as<Codes<kBits>>(pieces);
       loaded.scales[i] = Decoder::kBlank;
-      if (has_fp32_scales()) {
-        loaded.scales[i] = *reinterpret_cast<const std::uint32_t*>(scale);
-      } else if (Decoder::kScaleBytes != 0 && has_scales() && values > 0) {
-        loaded.scales[i] = Decoder::kScaleBytes == 2 ? *reinterpret_cast<const std::uint16_t*>(scale) : *scale;
-      }
+    }
+    const auto load_scales = [&]<class Stored>(Stored) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i)
+        loaded.scales[i] = *reinterpret_cast<const Stored*>(scales_[i] + scale_offset(stage, col));
+    };
+    if (has_fp32_scales()) {
+      load_scales(std::uint32_t{});
+    } else if (Decoder::kScaleBytes != 0 && has_scales()) {
+      load_scales(std::conditional_t<Decoder::kScaleBytes == 2, std::uint16_t, std::uint8_t>{});
     }
 #pragma unroll
     for (int o = 0; o < Octets; ++o) {
-      loaded.tokens[o] =
-          load_run<kTokenBits, uint4>(tokens_[o] + std::int64_t{stage} * (kStageK / 8 * kTokenBits), values);
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
         loaded.token_scales[o][t] = 1.0F;
-        if (!kFp8Cores || a_.kind != Kind::fp8_block) continue;
+        if (!kFp8Tokens || a_.kind != Kind::fp8_block) continue;
         const int row = a_.shared_scales ? 0 : min(kOctet * o + col_ / kRun * 2 + t, a_.rows - 1);
         loaded.token_scales[o][t] = reinterpret_cast<const float*>(a_.scales + row * a_.scale_stride)[stage];
       }
@@ -117,25 +136,24 @@ class Stream {
     return loaded;
   }
 
-  __device__ __forceinline__ void multiply(const Loaded& loaded, Sums& into)
-    requires kFp8Cores
-  {
-#pragma unroll
-    for (int w = 0; w < 8; w += 2) {
-#pragma unroll
-      for (int i = 0; i < kRows / 2 * Octets; ++i) {
-        const auto& upper = loaded.codes[i / Octets * 2];
-        const auto& lower = loaded.codes[i / Octets * 2 + 1];
-        const auto& tokens = loaded.tokens[i % Octets];
-        mma::e4m3(into[i / Octets][i % Octets], {upper[w], lower[w], upper[w + 1], lower[w + 1]},
-                  {tokens[w], tokens[w + 1]});
-      }
+  __device__ __forceinline__ void add(const Loaded& loaded) {
+    if constexpr (kPromotes) {
+      Sums part{};
+      multiply(loaded, part);
+      promote(loaded, part);
+    } else {
+      multiply(loaded, sums);
     }
   }
 
-  __device__ __forceinline__ void multiply(const Loaded& loaded, Sums& into)
-    requires(!kFp8Cores)
-  {
+  /// An eighth of the lane's run of an octet of tokens, in the decoders' order.
+  [[nodiscard]] __device__ __forceinline__ uint4 read_tokens(int octet, int eighth) const {
+    if constexpr (!kFp8Tokens) return reorder(tokens_.read(octet, eighth));
+    const uint4 codes = tokens_.read(octet, eighth / 2);
+    return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
+  }
+
+  __device__ __forceinline__ void multiply(const Loaded& loaded, Sums& into) {
     std::array<typename Decoder::Scale, kRows> scales;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -145,22 +163,24 @@ class Stream {
     }
 #pragma unroll
     for (int eighth = 0; eighth < 4; ++eighth) {
+      std::array<uint4, Octets> tokens;
+#pragma unroll
+      for (int o = 0; o < Octets; ++o) tokens[o] = read_tokens(o, eighth);
 #pragma unroll
       for (int i = 0; i < kRows; i += 2) {
         const uint4 upper = decoder_.decode(loaded.codes[i], scales[i], eighth);
         const uint4 lower = decoder_.decode(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
         for (int o = 0; o < Octets; ++o) {
-          const uint4 tokens = reorder(eighth_of(loaded.tokens[o], eighth));
-          multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens, 0) : tokens);
-          if (Splits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens, 1));
+          multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens[o], 0) : tokens[o]);
+          if (Splits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
         }
       }
     }
   }
 
   __device__ __forceinline__ static void multiply_eighth(mma::Sums& into, uint4 upper, uint4 lower, uint4 tokens) {
-    constexpr auto kInstruction = plan::uses_fp16(S) ? mma::f16 : mma::bf16;
+    constexpr auto kInstruction = plan::uses_fp16(S) || kFp8Tokens ? mma::f16 : mma::bf16;
     kInstruction(into, {upper.x, lower.x, upper.y, lower.y}, {tokens.x, tokens.y});
     kInstruction(into, {upper.z, lower.z, upper.w, lower.w}, {tokens.z, tokens.w});
   }
@@ -181,12 +201,12 @@ class Stream {
   const Matrix& a_;
   const Matrix& b_;
   Decoder decoder_;
+  TokenSlots<kFp8Tokens ? 8 : 16, Octets> tokens_;
   int col_;
   int code_step_;
   int scale_step_;
   std::array<const std::uint8_t*, kRows> codes_;
   std::array<const std::uint8_t*, kRows> scales_;
-  std::array<const std::uint8_t*, Octets> tokens_;
   std::uint32_t strain_ = 0;
 };
 

@@ -1,5 +1,5 @@
 // The main loop on the FP8 tensor cores. They keep few bits of a sum, so each stage is summed alone and then added,
-// times its block scales, into FP32. While one warpgroup adds, the other has the tensor cores.
+// times its block scales, into FP32.
 #pragma once
 
 #include "cuda/sm90/sums.cuh"
@@ -8,99 +8,100 @@
 
 namespace blockscale::cuda::sm90 {
 
+/// Sums one tile. While one warpgroup adds, the other has the tensor cores.
 template <Scheme S, int Tokens>
 class Fp8Loop {
  public:
   Sums<Tokens> sums{};
 
-  __device__ Fp8Loop(const Tile& tile, unsigned thread) : stages_(tile.stages), owned_(thread) {
-    // The lane points at a row of one of the four matrices that make an operand.
-    const unsigned lane = thread % 32;
-    const unsigned row = OwnedRows(thread - lane + lane % 8 * 4).row(lane / 8 % 2);
-    code_place_ = ptx::opaque(code_place<kStageK>(row, lane / 16 * 16));
-    scale_place_ = ptx::opaque(kTileRows * kStageK + token_scale_place(first_owned_token(thread)));
-  }
+  __device__ Fp8Loop(const Tile& tile, unsigned thread)
+      : stages_(tile.stages),
+        code_place_(static_cast<int>(__shfl_sync(~0U, thread / 128, 0)) * (kTileRows / 2 * kStageK)),
+        row_scale_place_(ptx::opaque(row_scale_place(natural_row(thread, 0)))) {}
 
-  __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
-    weights.wait_filled();
-    read(weights.slot());
-    int stage = 0;
+  /// The weights' ring has the tokens too. A warp's own instructions delay its next wgmma, so whatever can be is done
+  /// while the present ones run.
+  __device__ __forceinline__ void run(Ring& ring, Ring& /*tokens*/) {
+    std::uint64_t descriptor = wgmma::swizzled_descriptor(ring.slot());
+    bool filled = false;
 #pragma unroll 1
-    do {
-      tokens.wait_filled();
-      const std::uint64_t descriptor = wgmma::swizzled_descriptor(tokens.slot());
-      const Ring current = weights;
-      weights.advance();
-      if constexpr (kFront != 0) {
-        Sums<kFront> front;
-        issue<0, kFront>(front, descriptor);
+    for (int stage = 0; stage < stages_; ++stage) {
+      if (!filled) ring.wait_filled();
+      const Ring current = ring;
+      Scales scales;
+#pragma unroll
+      for (int first = 0; first < Tokens; first += kPart) {
+        const bool last = first + kPart == Tokens;
+        issue(wgmma::advance(descriptor, code_place_), wgmma::advance(descriptor, kTokenPlace + first * kStageK));
+        if (first == 0) scales = read_scales(current.slot());
+        if (last) {
+          ring.advance();
+          descriptor = wgmma::swizzled_descriptor(ring.slot());
+          filled = ring.is_filled();
+        }
         wgmma::wait<0>();
-        add<0, kFront>(front, current.slot());
+        if (last && S != Scheme::fp8_row_blocks) current.release();
+        add(first, scales, current.slot());
       }
-      Sums<Tokens - kFront> back;
-      issue<kFront, Tokens - kFront>(back, descriptor);
-      if (++stage < stages_) weights.wait_filled();
-      wgmma::wait<0>();
-      wgmma::pin(operands_);
-      read(weights.slot());  // after the last stage this is junk, and unused
-      tokens.release();
-      tokens.advance();
-      add<kFront, Tokens - kFront>(back, current.slot());
-      current.release();
-    } while (stage < stages_);
+      if (S == Scheme::fp8_row_blocks) current.release();
+    }
   }
 
   [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }
 
  private:
-  /// The registers cannot hold two sums of each element of a wide tile, so its stage is done in two parts.
-  static constexpr int kFront = Tokens > 160 ? Tokens / 32 * 16 : 0;
+  /// The registers cannot hold two sums of each element of the widest tile, so its stage is done in two parts.
+  static constexpr int kPart = Tokens > wgmma::kWidest ? Tokens / 2 : Tokens;
 
-  __device__ __forceinline__ void read(ptx::Shared slot) {
+  static constexpr int kTokenPlace = SharedLayout::weight_slot_bytes(traits_of(S));
+
+  struct Scales {
+    std::array<float, 2> rows{1.0F, 1.0F};
+    std::array<float, kMaxTokens / kFp8Box> boxes{1.0F, 1.0F, 1.0F, 1.0F};
+  };
+
+  [[nodiscard]] __device__ Scales read_scales(ptx::Shared slot) const {
+    Scales scales;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) operands_[i] = ptx::load_matrices((slot + code_place_) ^ 32 * i);
+    for (int i = 0; i < 2 && S != Scheme::fp8_plain; ++i) {
+      scales.rows[i] = bits_as<float>(ptx::load_shared<4>(slot + row_scale_place_ + natural_row(0, i) * sizeof(float)));
+    }
+    if (S == Scheme::fp8_blocks)
+      scales.boxes = bits_as<decltype(scales.boxes)>(ptx::load_shared_16(slot + token_scale_place(0)));
+    return scales;
   }
 
-  template <int First, int Count>
-  __device__ __forceinline__ void issue(Sums<Count>& part, std::uint64_t descriptor) {
-    using Instruction = wgmma::Instruction<Count>;
+  __device__ __forceinline__ void issue(std::uint64_t a, std::uint64_t b) {
+    using Instruction = wgmma::Instruction<kPart>;
     wgmma::fence();
-    Instruction::set_e4m3(part.data(), operands_[0], wgmma::advance(descriptor, First * kStageK));
+    Instruction::template e4m3<0>(part_.data(), a, b);
 #pragma unroll
-    for (int i = 1; i < 4; ++i) {
-      Instruction::add_e4m3(part.data(), operands_[i], wgmma::advance(descriptor, First * kStageK + 32 * i));
-    }
+    for (int k = 32; k < kStageK; k += 32)
+      Instruction::template e4m3<1>(part_.data(), wgmma::advance(a, k), wgmma::advance(b, k));
     wgmma::commit();
   }
 
-  template <int First, int Count>
-  __device__ __forceinline__ void add(Sums<Count>& part, ptx::Shared slot) {
-    wgmma::pin(part);
-    std::array<float, 2> row_scales{1.0F, 1.0F};
+  __device__ __forceinline__ void add(int first, const Scales& scales, ptx::Shared slot) {
+    wgmma::pin(part_);
 #pragma unroll
-    for (int i = 0; i < 2 && S == Scheme::fp8_row_blocks; ++i) {
-      row_scales[i] = bits_as<float>(ptx::load_shared<4>(slot + kTileRows * kStageK + row_scale_place(owned_.row(i))));
-    }
-#pragma unroll
-    for (int token = 0; token < Count; token += 2 * kOctet) {
-      std::array<float, 4> scales{1.0F, 1.0F, 1.0F, 1.0F};
-      if (S != Scheme::fp8_plain) {
-        scales = bits_as<decltype(scales)>(ptx::load_shared_16(slot + scale_place_ + token_scale_place(First + token)));
+    for (int token = first; token < first + kPart; token += kOctet) {
+      float2 token_scales{scales.boxes[token / kFp8Box], scales.boxes[token / kFp8Box]};
+      if (S == Scheme::fp8_row_blocks) {
+        token_scales =
+            bits_as<float2>(ptx::load_shared_8(slot + token_scale_place(token + first_owned_token(threadIdx.x))));
       }
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& sum = sums[(First + token) / 2 + i];
-        sum = fmaf(part[token / 2 + i], scales[i / 4 * 2 + i % 2] * row_scales[i / 2 % 2], sum);
-        wgmma::pin(sum);  // or the addition is put off until after the next part, whose registers it then holds
+      for (int i = 0; i < 4; ++i) {
+        const float factor = scales.rows[i / 2] * (i % 2 == 0 ? token_scales.x : token_scales.y);
+        sums[token / 2 + i] = fmaf(part_[(token - first) / 2 + i], factor, sums[token / 2 + i]);
       }
     }
   }
 
   int stages_;
-  OwnedRows owned_;
-  unsigned code_place_;
-  unsigned scale_place_;
-  std::array<uint4, 4> operands_;
+  int code_place_;
+  unsigned row_scale_place_;
+  Sums<kPart> part_{};
 };
 
 }  // namespace blockscale::cuda::sm90

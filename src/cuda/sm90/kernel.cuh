@@ -38,52 +38,52 @@ struct Rings {
   ptx::Shared start;
   const SharedLayout& layout;
 
-  [[nodiscard]] __device__ ptx::Shared token_barriers() const { return start + kSharedBytes - kBarrierBytes; }
-  [[nodiscard]] __device__ ptx::Shared weight_barriers() const { return token_barriers() + kRingBarrierBytes; }
+  [[nodiscard]] __device__ ptx::Shared weight_barriers() const { return start + kSharedBytes - kBarrierBytes; }
+  [[nodiscard]] __device__ ptx::Shared token_barriers() const { return weight_barriers() + kRingBarrierBytes; }
 
   [[nodiscard]] __device__ Ring tokens() const {
     constexpr SchemeTraits kTraits = traits_of(S);
+    if (kTraits.one_ring) return weights().shifted(SharedLayout::weight_slot_bytes(kTraits));
     return {token_barriers(), start, layout.token_slot_bytes(kTraits), layout.token_slots};
   }
 
   [[nodiscard]] __device__ Ring weights() const {
     constexpr SchemeTraits kTraits = traits_of(S);
-    return {weight_barriers(), start + layout.codes_offset(kTraits), SharedLayout::weight_slot_bytes(kTraits),
-            layout.weight_slots};
+    constexpr int kBytes = SharedLayout::weight_slot_bytes(kTraits);
+    if (kTraits.one_ring)
+      return {weight_barriers(), start, kBytes + layout.token_slot_bytes(kTraits), layout.weight_slots};
+    return {weight_barriers(), start + layout.codes_offset(kTraits), kBytes, layout.weight_slots};
+  }
+
+  /// The barriers of one warp are set up one after another, and slowly, so each warp takes one slot.
+  __device__ void init(int warp) const {
+    static_assert(2 * kMaxSlots == kThreads / 32);
+    constexpr SchemeTraits kTraits = traits_of(S);
+    constexpr int kWeightFillers = 1 + (kTraits.scale_bytes != 0 ? kScaleWarps : 0) + (kTraits.one_ring ? 1 : 0);
+    if (!ptx::elect_one()) return;
+    Ring::init_slot(weight_barriers(), warp, warp < kMaxSlots ? kWeightFillers : 1, kMultiplierWarps);
+    ptx::fence_barrier_init();
   }
 };
-
-/// An expansion kernel lets this one start only after the stream's earlier work, so then only the tokens need waiting
-/// for. Without one, every warp waits.
-template <Scheme S>
-__device__ __forceinline__ void wait_for_inputs(const Params& params, const plan::TileWalk& walk, bool reads_tokens) {
-  // Reading the tile's arguments is slow the first time, so the condition has them read before the wait.
-  if ((Config<S>::kFp8 || reads_tokens) && !params.continues_pass && Tile(params, walk).tokens.count > 0) {
-    ptx::wait_for_previous_kernel();
-  }
-}
 
 template <Scheme S>
 __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, plan::TileWalk walk,
                                             Ring ring) {
   if constexpr (Config<S>::kFp8) {
-    if (params.groups[walk.group()].token_transport == Transport::tma)
-      ptx::prefetch_map(params.token_maps[walk.group()]);
+    const auto loader = [&](const Tile& tile) {
+      return CodeLoader<kStageK, kFp8Box, kMaxTokens>{
+          tile.group.product.a, params.token_maps[walk.group()], tile.group.token_transport, tile.tokens,
+          tile.group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction};
+    };
+    do {
+      const Tile tile(params, walk);
+      loader(tile).load(tile, ring);
+    } while (walk.advance());
+  } else {
+    do {
+      load_expanded_tokens(Tile(params, walk), ring);
+    } while (walk.advance());
   }
-  wait_for_inputs<S>(params, walk, true);
-  ptx::allow_next_kernel();
-  do {
-    const Tile tile(params, walk);
-    const GroupParams& group = tile.group;
-    if constexpr (Config<S>::kFp8) {
-      CodeLoader<kStageK>{group.product.a,       params.token_maps[walk.group()],
-                          group.token_transport, tile.tokens,
-                          group.tiling.tokens,   ptx::Eviction::normal}
-          .load(tile, ring);
-    } else {
-      load_expanded_tokens(tile, ring);
-    }
-  } while (walk.advance());
   // Whoever waits for this launch must thereby have waited for the pass's earlier ones.
   if (params.continues_pass && blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
@@ -91,16 +91,15 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
 template <Scheme S>
 __device__ __forceinline__ void load_codes(const Params& params, plan::TileWalk walk, Ring ring) {
   const auto loader = [&](const Tile& tile) {
-    return CodeLoader<Config<S>::kRowBytes>{
-        tile.group.product.b, params.code_maps[walk.group()], tile.group.code_transport, tile.weights, kTileRows,
-        kWeightEviction};
+    return CodeLoader<Config<S>::kRowBytes, kTileRows, kTileRows>{
+        tile.group.product.b, params.code_maps[walk.group()], tile.group.code_transport, tile.weights,
+        Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction};
   };
-  if constexpr (Config<S>::kFp8) {
-    constexpr int kEarlyStages = 8;  // L2 may fetch weights even while the kernel before this one still writes them
+  // Without an expansion to wait for, the blocks that start last would only be held up.
+  if constexpr (!Config<S>::kFp8) {
     const Tile first(params, walk);
-    loader(first).prefetch(first, kEarlyStages);
+    loader(first).prefetch(first);
   }
-  wait_for_inputs<S>(params, walk, false);
   do {
     const Tile tile(params, walk);
     loader(tile).load(tile, ring);
@@ -110,11 +109,11 @@ __device__ __forceinline__ void load_codes(const Params& params, plan::TileWalk 
 template <Scheme S>
 __device__ __forceinline__ void load_scales(const Params& params, plan::TileWalk walk, Ring ring) {
   constexpr int kPlace = kTileRows * Config<S>::kRowBytes;
-  wait_for_inputs<S>(params, walk, false);
+  if constexpr (!Config<S>::kFp8) prefetch_scales(Tile(params, walk));
   do {
     const Tile tile(params, walk);
     if constexpr (Config<S>::kFp8) {
-      load_block_scales<S == Scheme::fp8_row_blocks>(tile, kPlace, ring);
+      load_block_scales<S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
       ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kPlace).load(ring);
     }
@@ -126,16 +125,16 @@ __device__ __forceinline__ void multiply(const Params& params, int block, const 
   plan::TileWalk walk(params.schedule, block);
   Ring weights = rings.weights();
   Ring tokens = rings.tokens();
-  wait_for_inputs<S>(params, walk, false);
   std::uint32_t strain = 0;
   do {
     strain = max(strain, multiply_tile<S>(Tile(params, walk), weights, tokens, params.cluster, shared));
   } while (walk.advance());
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
+    if (!params.has_token_flags && __any_sync(~0U, strain >= kTooLarge) == 0) return;
     plan::TileWalk again(params.schedule, static_cast<int>(ptx::opaque(block)));
     do {
-      repair_tile(Tile(params, again), strain >= kTooLarge);
+      repair_tile(Tile(params, again), strain >= kTooLarge, params.cluster);
     } while (again.advance());
   }
 }
@@ -147,16 +146,14 @@ __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(1024) std::uint8_t shared_memory[];
   const int block = static_cast<int>(ptx::cluster_in_grid());
-  const Rings<S> rings{ptx::shared_address(shared_memory), params.layouts[params.schedule.team_of_block[block]]};
-  if (threadIdx.x < kMaxSlots) {
-    Ring::init_slot(rings.token_barriers(), threadIdx.x, 1, kMultiplierWarps);
-    Ring::init_slot(rings.weight_barriers(), threadIdx.x, kHasScales ? 1 + kScaleWarps : 1, kMultiplierWarps);
-    ptx::fence_async_proxy();
-  }
+  const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
+  // Or the compiler finds this address anew in each stage, which is slow.
+  const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
+  const Rings<S> rings{start, params.layouts[params.schedule.team_of_block[block]]};
+  rings.init(warp);
   __syncthreads();
   if (params.ends_pass) ptx::allow_next_kernel();
 
-  const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
   if (warp < kLoaderWarps) {
     ptx::shrink_registers<Config<S>::kLoaderRegisters>();
     const plan::TileWalk walk(params.schedule, block);

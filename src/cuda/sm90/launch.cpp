@@ -32,12 +32,16 @@ Transport describe_scales(const Matrix& x) {
   return rows_aligned(x.scales, x.scale_stride, 4) ? Transport::async : Transport::bytes;
 }
 
-void describe_output(const Product& product, int cluster, GroupParams& group) {
+void describe_output(const Product& product, bool exchanged, int cluster, GroupParams& group) {
   const Epilogue& epilogue = product.epilogue;
-  group.paired = product.b.rows % 2 == 0 && epilogue.stride % 2 == 0 &&
-                 is_aligned(epilogue.out, std::int64_t{2} * element_bytes(epilogue.dtype));
-  group.direct = group.paired && cluster == 1 && epilogue.dtype != DType::float32 && epilogue.a_scale.stride == 0 &&
-                 epilogue.row_scale.data == nullptr;
+  const auto in_runs_of = [&](std::int64_t count) {
+    return product.b.rows % count == 0 && epilogue.stride % count == 0 &&
+           is_aligned(epilogue.out, count * element_bytes(epilogue.dtype));
+  };
+  group.paired = in_runs_of(2);
+  group.direct = cluster == 1 && epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr &&
+                 (exchanged ? in_runs_of(4) && epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
+                            : group.paired && epilogue.a_scale.stride == 0);
 }
 
 }  // namespace
@@ -55,28 +59,34 @@ int resident_clusters(int size) { return cuda::resident_clusters(kernel_of({}), 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {
   Fp8Params params;  // the other kernels take only its first part
+  const bool exchanged = plan::uses_fp8_cores(route.scheme);
   params.continues_pass = false;
+  params.exchanged = exchanged;
   params.splits = route.splits ? 1 : 0;
   for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     params.cluster = static_cast<std::uint8_t>(plan.cluster);
+    params.has_token_flags =
+        std::ranges::any_of(launched, [](const Product& product) { return is_mx(product.a.kind); });
     params.schedule = plan.schedule;
     params.layouts = plan.layouts;
     for (std::size_t g = 0; g < launched.size(); ++g) {
-      const Product& product = launched[g];
       GroupParams& group = params.groups[g];
+      Product& product = group.product = launched[g];
+      describe_output(product, exchanged, plan.cluster, group);
+      if (exchanged) std::swap(product.a, product.b);
       group.tiling = plan.tilings[g];
-      group.product = product;
       group.code_transport = describe_codes(product.b, kTileRows, params.code_maps[g]);
       group.scale_transport = describe_scales(product.b);
-      describe_output(product, plan.cluster, group);
       group.expanded = expanded;
       group.token_flags = flags_of(expanded, product.a, route);
       if (route.expands) {
         expanded += plan::expanded_bytes(product.a, route);
       } else {
+        group.token_transport = describe_codes(product.a, kFp8Box, params.token_maps[g]);
         // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
-        const bool tma = describe_codes(product.a, group.tiling.tokens, params.token_maps[g]) == Transport::tma;
-        group.token_transport = tma ? Transport::tma : Transport::bytes;
+        for (Transport* transport : {&group.token_transport, &group.code_transport}) {
+          if (*transport == Transport::async) *transport = Transport::bytes;
+        }
       }
     }
     params.ends_pass = &launched.back() == &products.back();

@@ -8,9 +8,15 @@ namespace blockscale::cuda::sm90 {
 /// Weights stream through L2, and must not push out the tokens that every block reads again.
 inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
-/// Calls fill(stage) as each slot comes free. Stages count from the start of K.
+/// How many stages of its first tile a block asks L2 for while it waits for the kernel before it.
+inline constexpr int kEarlyStages = 4;
+
+/// Calls fill(stage) as each slot comes free. Stages count from the start of K. A lone warp takes about ten cycles an
+/// instruction, so whatever can be is worked out before.
 template <class Fill>
 __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill) {
+  tile.wait_for_inputs();
+  ptx::allow_next_kernel();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
     ring.wait_released();
@@ -40,31 +46,35 @@ __device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from) {
 }
 
 /// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
-template <int RowBytes>
+template <int RowBytes, int BoxRows, int MostRows>
 struct CodeLoader {
   const Matrix& matrix;
   const CUtensorMap& map;
   Transport transport;
   Rows rows;
-  int box_rows;
   ptx::Eviction eviction;
 
-  __device__ __forceinline__ void prefetch(const Tile& tile, int stages) const {
-    if (transport != Transport::tma || !ptx::elect_one()) return;
+  /// L2 may fetch codes even while the kernel before this one still writes them.
+  __device__ __forceinline__ void prefetch(const Tile& tile) const {
+    if (transport != Transport::tma) return;
+    const Boxes boxes(*this);
+    if (!ptx::elect_one()) return;
 #pragma unroll 1
-    for (int i = 0; i < min(stages, tile.stages); ++i) {
-      const int2 corner = box(tile.first_stage + i);
-      ptx::prefetch_box(map, corner.x, corner.y);
+    for (int i = 0; i < min(kEarlyStages, tile.stages); ++i) {
+      boxes.each((tile.first_stage + i) >> tile.splits, [&](int, int x, int y) { ptx::prefetch_box(map, x, y); });
     }
   }
 
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
     if (transport == Transport::tma) {
+      if (ptx::elect_one()) ptx::prefetch_map(map);
+      const Boxes boxes(*this);
       fill_stages(tile, ring, [&](int stage) {
         if (!ptx::elect_one()) return;
-        const int2 corner = box(stage >> tile.splits);
-        ptx::barrier_arrive_expecting(ring.filled(), box_rows * RowBytes);
-        ptx::tma_copy_box(ring.slot(), map, corner.x, corner.y, ring.filled(), eviction);
+        ptx::barrier_arrive_expecting(ring.filled(), boxes.count * BoxRows * RowBytes);
+        boxes.each(stage >> tile.splits, [&](int i, int x, int y) {
+          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes, map, x, y, ring.filled(), eviction);
+        });
       });
     } else {
       fill_stages(tile, ring, [&](int stage) {
@@ -75,11 +85,31 @@ struct CodeLoader {
   }
 
  private:
-  /// To TMA, prepared weights are one column of tiles.
-  [[nodiscard]] __device__ int2 box(int stage) const {
-    if (!matrix.tiled) return {stage * RowBytes, rows.first};
-    return {0, rows.first * plan::stage_count(matrix.cols) + stage * Tiled::kRows};
-  }
+  /// Where TMA finds the rows. To it, prepared weights are one column of tiles.
+  struct Boxes {
+    int count;
+    int2 step;  ///< From one stage to the next.
+    std::array<int, MostRows / BoxRows> tops;
+
+    __device__ explicit Boxes(const CodeLoader& loader)
+        : count(MostRows == BoxRows ? 1 : ceil_div(loader.rows.count, BoxRows)),
+          step(loader.matrix.tiled ? int2{0, Tiled::kRows} : int2{RowBytes, 0}) {
+      const int stages = loader.matrix.tiled ? plan::stage_count(loader.matrix.cols) : 1;
+#pragma unroll
+      for (int i = 0; i < MostRows / BoxRows; ++i) {
+        const unsigned row = loader.rows.first + i * BoxRows;
+        tops[i] = static_cast<int>(row / Tiled::kRows * Tiled::kRows * stages + row % Tiled::kRows);
+      }
+    }
+
+    template <class Visit>
+    __device__ __forceinline__ void each(int stage, Visit visit) const {
+#pragma unroll
+      for (int i = 0; i < MostRows / BoxRows; ++i) {
+        if (i == 0 || i < count) visit(i, stage * step.x, tops[i] + stage * step.y);
+      }
+    }
+  };
 
   /// A lane copies 8 bytes of every second or fourth row.
   __device__ __forceinline__ void gather(ptx::Shared slot, int stage) const {
@@ -104,7 +134,7 @@ struct CodeLoader {
       ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte), words.x);
       ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte) + 4, words.y);
     }
-    ptx::fence_async_proxy();  // wgmma reads tokens
+    ptx::fence_async_proxy();  // wgmma reads FP8 codes where they are
   }
 };
 

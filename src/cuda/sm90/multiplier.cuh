@@ -27,7 +27,7 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
         tile, multiplier_thread());
     loop.run(weights, tokens);
     if (tile.group.direct) {
-      TileStore(tile, terms, multiplier_thread()).direct<kTokens, kStep>(loop.sums);
+      StoreOf<S>(tile, terms, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
     } else {
       const Parking parking = find_parking();
       if (parking.stride != 1) ptx::sync_threads<kMultipliers>();  // until both warpgroups are done with the rings
@@ -46,21 +46,32 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
 }
 
 /// Block r of a cluster replaces its sums of octets r, r + blocks and so on by all blocks' total, added in their order.
-__device__ __forceinline__ void add_up_cluster(float4* parked, int octets, int blocks) {
-  constexpr int kAtOnce = 4;
-  const ptx::Shared start = ptx::shared_address(parked);
+/// It returns the greatest of their strains, which travel as one more octet.
+template <bool Repairs>
+__device__ __forceinline__ std::uint32_t add_up_cluster(float4* parked, int octets, int blocks, std::uint32_t strain) {
+  constexpr int kAtOnce = 8;
+  const auto read = [start = ptx::shared_address(parked)](int octet, int block) {
+    return ptx::load_cluster_16(start + octet * kMultipliers * sizeof(float4), block);
+  };
+  parked[octets * kMultipliers].x = static_cast<float>(strain);
   ptx::cluster_arrive();
   ptx::cluster_wait();
+  float greatest = 0;
 #pragma unroll 1
   for (int first = static_cast<int>(ptx::block_in_cluster()); first < octets; first += kAtOnce * blocks) {
     std::array<float4, kAtOnce> totals{};
-#pragma unroll 2
+#pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
+      std::array<float4, kAtOnce> parts{};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * blocks >= octets) continue;
-        const float4 part = ptx::load_cluster_16(start + (first + i * blocks) * kMultipliers * sizeof(float4), block);
-        totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z, totals[i].w + part.w};
+        if (first + i * blocks < octets) parts[i] = read(first + i * blocks, block);
+      }
+      if (Repairs) greatest = fmaxf(greatest, read(octets, block).x);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        totals[i] = {totals[i].x + parts[i].x, totals[i].y + parts[i].y, totals[i].z + parts[i].z,
+                     totals[i].w + parts[i].w};
       }
     }
 #pragma unroll
@@ -68,10 +79,11 @@ __device__ __forceinline__ void add_up_cluster(float4* parked, int octets, int b
       if (first + i * blocks < octets) parked[(first + i * blocks) * kMultipliers] = totals[i];
     }
   }
+  return static_cast<std::uint32_t>(greatest);
 }
 
-/// A warp repairs its rows of a stored tile, if it has cause to.
-__device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
+/// A warp repairs what it stored of a tile, if it has cause to.
+__device__ __forceinline__ void repair_tile(const Tile& tile, bool strained, int cluster) {
   constexpr int kWarpRows = kTileRows / kMultiplierWarps;
   const std::uint8_t* flags = tile.group.token_flags;
   const int token = static_cast<int>(threadIdx.x % 32) * kOctet;
@@ -79,8 +91,11 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
                        *reinterpret_cast<const std::uint64_t*>(flags + tile.tokens.first + token) != 0;
   if (__any_sync(~0U, strained || flagged) == 0) return;
   const int first = static_cast<int>(multiplier_thread() / 32) * kWarpRows;
+  const auto stored = [&](int m) {
+    return (m - tile.tokens.first) / kOctet % cluster == static_cast<int>(ptx::block_in_cluster());
+  };
   repair(tile.group.product, tile.tokens, {tile.weights.first + first, min(kWarpRows, tile.weights.count - first)},
-         flags);
+         flags, stored);
 }
 
 /// Returns the strain of the weights that the thread decoded.
@@ -92,19 +107,19 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
     return cluster == 1 ? Parking{local.data(), 1}
                         : Parking{static_cast<float4*>(shared) + multiplier_thread(), kMultipliers};
   };
-  const HeldTerms terms(tile, multiplier_thread());
-  const std::uint32_t strain = sum_tile<S>(tile, weights, tokens, terms, parking);
+  const HeldTerms terms(tile, multiplier_thread(), plan::uses_fp8_cores(S));
+  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, terms, parking);
   if (!tile.group.direct) {
     const Parking parked = parking();
-    if (cluster > 1) add_up_cluster(parked.octets, ceil_div(tile.tokens.count, kOctet), cluster);
-    TileStore(tile, terms, multiplier_thread())
-        .general(parked.octets, parked.stride, static_cast<int>(ptx::block_in_cluster()), cluster);
     if (cluster > 1) {
-      // No block may leave while another reads its sums, or repair an element before it is stored.
-      __syncwarp();
-      ptx::cluster_arrive();
-      ptx::cluster_wait();
+      strain =
+          add_up_cluster<plan::may_need_repair(S)>(parked.octets, ceil_div(tile.tokens.count, kOctet), cluster, strain);
+      ptx::cluster_arrive_relaxed();
     }
+    StoreOf<S>(tile, terms, multiplier_thread())
+        .general(parked.octets, parked.stride, static_cast<int>(ptx::block_in_cluster()), cluster);
+    __syncwarp();
+    if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
   }
   return strain;
 }

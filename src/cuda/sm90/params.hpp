@@ -18,6 +18,9 @@ inline constexpr int kLoaderWarps = 4;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
 
+/// FP8 tokens are loaded in boxes of this many, which share their block scale if any do.
+inline constexpr int kFp8Box = 64;
+
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
   tma,    ///< 16-byte aligned codes, or interleaved scales.
@@ -31,10 +34,10 @@ struct GroupParams {
   Transport code_transport;
   Transport scale_transport;
   bool paired;  ///< N is even and every row of the output is aligned to two elements.
-  bool direct;  ///< It is also 16-bit, and all tokens have one global scale and no row scale.
+  bool direct;  ///< The output is plain enough to be stored straight from registers.
   const std::byte* expanded;
   const std::uint8_t* token_flags;
-  Product product;
+  Product product;  ///< For FP8 schemes a and b are exchanged, but not their parts in the epilogue.
 };
 
 struct Params {
@@ -42,7 +45,9 @@ struct Params {
   bool continues_pass;
   /// Whatever follows waits for this launch, so it may start at once.
   bool ends_pass;
+  bool has_token_flags;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
+  bool exchanged;
   std::uint8_t cluster;
   plan::Schedule schedule;
   std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;

@@ -11,6 +11,21 @@ inline constexpr int kScaleThreads = 32 * kScaleWarps;
 /// Loaders have few registers, so what follows from this number is worked out anew in each stage.
 __device__ __forceinline__ unsigned scale_thread() { return ptx::opaque(threadIdx.x) % kScaleThreads; }
 
+/// Asks L2 for the scales of the first stages.
+__device__ __forceinline__ void prefetch_scales(const Tile& tile) {
+  const Matrix& x = tile.group.product.b;
+  const Rows rows = tile.weights;
+  if (x.scales == nullptr) return;
+  // Interleaved rows share their sectors, so there each thread takes another part of K.
+  const int skipped = x.interleaved ? static_cast<int>(scale_thread() / 16) * kStageK / 2 : 0;
+  const int col = min((tile.first_stage >> tile.splits) * kStageK + skipped, x.cols - 1);
+#pragma unroll 1
+  for (int row = static_cast<int>(x.interleaved ? scale_thread() % 16 * 2 : scale_thread()); row < rows.count;
+       row += kScaleThreads) {
+    ptx::prefetch(x.scale_at(rows.first + row, col));
+  }
+}
+
 /// Copies the scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
 template <int Blocks>
 class ScaleByteLoader {
@@ -95,50 +110,64 @@ class ScaleByteLoader {
   int blocks_;
 };
 
-__device__ __forceinline__ const float* block_scale(const Matrix& x, int row, int stage) {
-  return reinterpret_cast<const float*>(x.scales + (x.shared_scales ? row / 128 : row) * x.scale_stride) + stage;
-}
+/// The FP32 scales of an operand.
+class BlockScales {
+ public:
+  __device__ explicit BlockScales(const Matrix& x)
+      : start_(x.scales), stride_(x.scale_stride), shift_(x.shared_scales ? 7 : 0) {}
 
-/// Gives each token its FP32 scale, times that of the weights if their rows share it. A thread reads for one stage in
-/// four, so that the threads together use half of each sector that they touch.
-template <bool RowScales>
-__device__ __forceinline__ void load_block_scales(const Tile& tile, int place, Ring& ring) {
+  [[nodiscard]] __device__ bool exist() const { return start_ != nullptr; }
+
+  [[nodiscard]] __device__ const float* at(unsigned row, int stage) const {
+    return reinterpret_cast<const float*>(start_ + stage * sizeof(float) + (row >> shift_) * stride_);
+  }
+
+ private:
+  const std::uint8_t* start_;
+  std::int64_t stride_;
+  int shift_;
+};
+
+/// Copies the FP32 scales of a tile's rows, and those of its tokens: each one's, or one for each box. A thread reads
+/// for one stage in four, so that the threads together use half of each sector that they touch.
+template <bool EachToken>
+__device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) {
   constexpr int kAtOnce = 4;
   constexpr int kStep = kScaleThreads / kAtOnce;
-  const Matrix& a = tile.group.product.a;
-  const Matrix& b = tile.group.product.b;
-  std::array<float, kMaxTokens / kStep> scales{};
-  float shared = 1;
+  const BlockScales of_tokens(tile.group.product.a);
+  const BlockScales of_rows(tile.group.product.b);
+  const auto within = [](Rows rows, int index) { return rows.first + min(index, rows.count - 1); };
+  std::array<float, kTileRows / kStep> row_scales;
+  row_scales.fill(1.0F);
+  float box_scale = 1.0F;
+  tile.wait_for_inputs();
 #pragma unroll 1
   for (int i = 0; i < tile.stages; ++i) {
-    const int stage = tile.first_stage + i;
     const auto thread = static_cast<int>(scale_thread());
-    const int token = thread / kAtOnce;
-    if (i % kAtOnce == 0 && i + thread % kAtOnce < tile.stages) {
-      const int mine = stage + thread % kAtOnce;
-      if (!RowScales && b.scales != nullptr) shared = *block_scale(b, tile.weights.first, mine);
+    const int row = thread / kAtOnce;
+    if (i % kAtOnce == 0) {
+      const int stage = tile.first_stage + min(i + thread % kAtOnce, tile.stages - 1);
+      if (!EachToken && of_tokens.exist()) box_scale = *of_tokens.at(within(tile.tokens, row * kFp8Box), stage);
 #pragma unroll
-      for (int j = 0; j < kMaxTokens / kStep; ++j) {
-        const bool read = a.scales != nullptr && j * kStep + token < tile.tokens.count;
-        scales[j] = read ? *block_scale(a, tile.tokens.first + j * kStep + token, mine) : 1.0F;
+      for (int j = 0; j < kTileRows / kStep && of_rows.exist(); ++j) {
+        row_scales[j] = *of_rows.at(within(tile.weights, row + j * kStep), stage);
       }
     }
     ring.wait_released();
-    const ptx::Shared to = ring.slot() + place;
     if (i % kAtOnce == thread % kAtOnce) {
+      const auto store = [&](unsigned place, float scale) {
+        ptx::store_shared<4>(ring.slot() + place, bits_as<std::uint32_t>(scale));
+      };
+      if (!EachToken) store(token_scale_place(row), box_scale);
 #pragma unroll
-      for (int j = 0; j < kMaxTokens / kStep; ++j) {
-        ptx::store_shared<4>(to + token_scale_place(token) + token_scale_place(j * kStep),
-                             bits_as<std::uint32_t>(scales[j] * shared));
-      }
+      for (int j = 0; j < kTileRows / kStep; ++j) store(row_scale_place(row + j * kStep), row_scales[j]);
     }
-    if constexpr (RowScales) {
 #pragma unroll 1
-      for (int row = thread; row < tile.weights.count; row += kScaleThreads) {
-        ptx::copy_async<4>(to + row_scale_place(row), block_scale(b, tile.weights.first + row, stage));
-      }
+    for (int token = thread; EachToken && token < tile.tokens.count; token += kScaleThreads) {
+      ptx::copy_async<4>(ring.slot() + token_scale_place(token),
+                         of_tokens.at(tile.tokens.first + token, tile.first_stage + i));
     }
-    RowScales ? ring.publish_copies() : ring.publish();
+    EachToken ? ring.publish_copies() : ring.publish();
     ring.advance();
   }
 }

@@ -25,6 +25,11 @@ struct OwnedRows {
   [[nodiscard]] __device__ unsigned row(unsigned i) const { return even + (i ^ swapped); }
 };
 
+/// Its two rows where wgmma itself reads them from shared memory.
+__device__ constexpr unsigned natural_row(unsigned thread, unsigned i) {
+  return thread / 32 * 16 + thread % 32 / 4 + 8 * i;
+}
+
 /// A thread owns this token of each octet, and the next.
 __device__ __forceinline__ int first_owned_token(unsigned thread) { return static_cast<int>(thread % 4) * 2; }
 

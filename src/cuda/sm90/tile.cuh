@@ -12,22 +12,29 @@ struct Tile {
   const GroupParams& group;
   Rows weights;
   Rows tokens;
-  int first_stage = 0;  ///< This block's share of K.
+  int first_stage;  ///< This block's share of K.
   int stages;
   int splits;
+  bool waits;
 
   __device__ Tile(const Params& params, const plan::TileWalk& walk)
-      : group(params.groups[walk.group()]), stages(group.tiling.stages), splits(params.splits) {
+      : group(params.groups[walk.group()]), splits(params.splits), waits(!params.continues_pass) {
     const auto part = [](int index, int size, int total) {
       return Rows{index * size, min(size, total - index * size)};
     };
-    const Tiling::Place place = group.tiling.place_of(walk.tile());
-    weights = part(place.band, kTileRows, group.product.b.rows);
-    tokens = part(place.strip, group.tiling.tokens, group.product.a.rows);
-    if (const unsigned blocks = params.cluster; blocks > 1) {
-      first_stage = static_cast<int>(stages * ptx::block_in_cluster() / blocks);
-      stages = static_cast<int>(stages * (ptx::block_in_cluster() + 1) / blocks) - first_stage;
-    }
+    const auto [a_part, b_part] = group.tiling.order.place_of(walk.tile());
+    const auto band = static_cast<int>(params.exchanged ? a_part : b_part);
+    const auto strip = static_cast<int>(params.exchanged ? b_part : a_part);
+    const auto block = static_cast<int>(ptx::block_in_cluster());
+    weights = part(band, kTileRows, group.product.b.rows);
+    tokens = part(strip, group.tiling.tokens, group.product.a.rows);
+    first_stage = block * group.tiling.stages + min(block, group.tiling.extra_stages);
+    stages = group.tiling.stages + (block < group.tiling.extra_stages ? 1 : 0);
+  }
+
+  /// Comes before any use of global memory, and as late as it can, so that all else is ready when the wait ends.
+  __device__ void wait_for_inputs() const {
+    if (waits) ptx::wait_for_previous_kernel();
   }
 };
 
@@ -43,12 +50,8 @@ __device__ constexpr unsigned scale_place(unsigned row, unsigned block) {
   return Interleaved::offset<unsigned>(row, block, Blocks);
 }
 
-/// Or FP32 scales: for each token, placed so that a multiplier thread reads those of two octets at once,
-__device__ constexpr unsigned token_scale_place(unsigned token) {
-  return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * sizeof(float);
-}
-
-/// and then for each weight row.
-__device__ constexpr unsigned row_scale_place(unsigned row) { return (kMaxTokens + row) * sizeof(float); }
+/// Or FP32 scales: one for each of those rows, and then one for each token or for each 64 of them.
+__device__ constexpr unsigned row_scale_place(unsigned row) { return kTileRows * kStageK + row * sizeof(float); }
+__device__ constexpr unsigned token_scale_place(unsigned index) { return row_scale_place(kTileRows + index); }
 
 }  // namespace blockscale::cuda::sm90

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix instruction, with its operand of 64 rows in registers.
+// Hopper's warpgroup matrix instruction.
 #pragma once
 
 #include <array>
@@ -15,18 +15,21 @@ __device__ __forceinline__ std::uint64_t descriptor(ptx::Shared start, int k_str
 
 /// Describes rows of 128 bytes as TMA swizzles them. They start at a multiple of 1 KB.
 __device__ __forceinline__ std::uint64_t swizzled_descriptor(ptx::Shared start) {
-  return descriptor(start, 16, 1024) | std::uint64_t{1} << 62;
+  const std::uint64_t plain = descriptor(start, 16, 1024);
+  // Opaque, so that it is made where it is asked for, and not just before it is used.
+  return (plain >> 32 | 1U << 30) << 32 | ptx::opaque(static_cast<std::uint32_t>(plain));
 }
 
 __device__ __forceinline__ std::uint64_t advance(std::uint64_t descriptor, int bytes) {
-  return descriptor + bytes / 16;
+  const std::uint32_t low = static_cast<std::uint32_t>(descriptor) + bytes / 16;  // it never carries
+  return (descriptor & ~std::uint64_t{0xFFFFFFFF}) | low;
 }
 
 /// ptxas wants each instruction to fit the registers that a thread starts with, whatever it is given later.
 inline constexpr int kWidest = 192;
 
-/// Sets d[64 x N] to a[64 x 32 bytes] * transpose(b[N x 32 bytes]), or adds that, in FP32. A thread holds N / 2 sums.
-/// Its functions are set_T and add_T, for T in f16, bf16 and e4m3.
+/// d[64 x N] += a[64 x 32 bytes] * transpose(b[N x 32 bytes]), in FP32. A thread holds N / 2 sums.
+/// `f16` and `bf16` take a from registers. `e4m3<Adds>` takes it from shared memory, and with Adds = 0 overwrites d.
 template <int N>
 struct Instruction;
 
@@ -40,9 +43,9 @@ __device__ __forceinline__ void multiply_add(float* d, uint4 a, std::uint64_t b)
     multiply_add<Fp16, 128, RowStride>(d, a, b);
     multiply_add<Fp16, N - 128, RowStride>(d + 64, a, advance(b, 128 / 8 * RowStride));
   } else if constexpr (Fp16) {
-    Instruction<N>::add_f16(d, a, b);
+    Instruction<N>::f16(d, a, b);
   } else {
-    Instruction<N>::add_bf16(d, a, b);
+    Instruction<N>::bf16(d, a, b);
   }
 }
 

@@ -1,0 +1,76 @@
+// A warp's own two slots of tokens in shared memory, each one stage deep.
+#pragma once
+
+#include "cuda/common/decoders.cuh"
+#include "cuda/common/ptx.cuh"
+#include "cuda/narrow/narrow.hpp"
+
+namespace blockscale::cuda::narrow {
+
+/// Lanes copy adjacent pieces of 16 bytes, and each reads the pieces of its own run. Pieces are permuted within a row
+/// so that neither meets a conflict of banks. Rows past the last token hold junk, whose sums are not stored.
+template <int Bits, int Octets>
+class TokenSlots {
+ public:
+  __device__ TokenSlots(const GroupParams& group, int warp, ptx::Shared shared)
+      : stride_(group.token_stride), start_(shared + 2 * warp * kSlotBytes) {
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned row = lane / kPieces;
+    from_ = group.tokens + row * stride_ + lane % kPieces * 16;
+    rows_left_ = group.product.a.rows - static_cast<int>(row);
+    cols_left_ = group.product.a.cols - static_cast<int>(lane % kPieces) * (plan::kStageK / kPieces);
+    write_place_ = place(row, lane % kPieces);
+    read_place_ = place(lane / 4, lane % 4 * kRunPieces);
+  }
+
+  /// Starts to fill the slot that is not being read. Past the end of K it writes zeros.
+  __device__ __forceinline__ void fetch(int stage) const {
+    const std::uint8_t* from = from_ + std::int64_t{stage} * kRowBytes;
+    const ptx::Shared to = start_ + (slot_ ^ kSlotBytes) + write_place_;
+    if (stage * plan::kStageK < cols_left_) {
+#pragma unroll
+      for (int row = 0; row < kRows; row += kStep, from += kStep * stride_) {
+        if (row < rows_left_) ptx::copy_async_16(to + row * kRowBytes, from);
+      }
+    } else {
+#pragma unroll 1
+      for (int row = 0; row < kRows; row += kStep) ptx::clear_shared_16(to + row * kRowBytes);
+    }
+    __syncwarp();
+  }
+
+  /// Waits for the slot that is being filled, and makes it the one to read.
+  __device__ __forceinline__ void advance() {
+    ptx::wait_for_copies();
+    __syncwarp();
+    slot_ ^= kSlotBytes;
+  }
+
+  /// A piece of the lane's run.
+  [[nodiscard]] __device__ uint4 read(int octet, int piece) const {
+    return ptx::load_shared_16(start_ + slot_ + (read_place_ ^ piece * 16) + octet * plan::kOctet * kRowBytes);
+  }
+
+ private:
+  static constexpr int kRows = Octets * plan::kOctet;
+  static constexpr int kRowBytes = plan::kStageK * Bits / 8;
+  static constexpr int kSlotBytes = kRows * kRowBytes;
+  static constexpr int kPieces = kRowBytes / 16;
+  static constexpr int kRunPieces = kPieces / 4;
+  static constexpr int kStep = 32 / kPieces;
+
+  __device__ static unsigned place(unsigned row, unsigned piece) {
+    return row * kRowBytes + (piece ^ row % 2 ^ piece / 8 * 2) * 16;
+  }
+
+  const std::uint8_t* from_;
+  std::int64_t stride_;
+  int rows_left_;
+  int cols_left_;
+  ptx::Shared start_;
+  unsigned slot_ = 0;
+  unsigned write_place_;
+  unsigned read_place_;
+};
+
+}  // namespace blockscale::cuda::narrow
