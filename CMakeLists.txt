@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(blockscale VERSION 0.1.0 LANGUAGES C CXX)
+project(blockscale VERSION 0.2.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_PYTHON "Build the Python package's library in place of the C++ one" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests and examples" OFF)
@@ -67,23 +67,26 @@ if(blockscale_archs)
   blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
 
   set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu
-    src/cuda/common/generic.cu src/cuda/narrow/kernel.cu)
+    src/cuda/common/generic.cu)
   set(sm90_kernels "")
   foreach(scheme IN ITEMS nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16
-                          fp8_plain fp8_blocks fp8_row_blocks)
+                          e4m3_blocks_bf16 e4m3_blocks_f16 fp8_plain fp8_blocks fp8_row_blocks)
     # A file for each kernel, so that they compile side by side.
     set(instance "${PROJECT_BINARY_DIR}/generated/wide_${scheme}.cu")
     file(CONFIGURE OUTPUT "${instance}" CONTENT
       "#define BLOCKSCALE_SCHEME ${scheme}\n#include \"cuda/sm90/instance.cu\"\n")
     list(APPEND sm90_kernels "${instance}")
   endforeach()
-  set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90")
+  set_source_files_properties(${portable_kernels} src/cuda/narrow/kernel.cu PROPERTIES
+    COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90")
   set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels}
+  # Not the narrow kernel: for one-byte weights and over 8 tokens, it spills a little so that two blocks fit.
+  set_property(SOURCE ${portable_kernels} ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels} src/cuda/narrow/kernel.cu
     src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/narrow/launch.cpp src/cuda/sm90/launch.cpp)
   # CMake 3.25 silently drops CUDA_STANDARD 20.
   target_compile_options(blockscale_objects PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-fmad=false;-Xptxas=--warn-on-spills>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-fmad=false>")
   target_include_directories(blockscale_objects PRIVATE "${PROJECT_BINARY_DIR}/generated")
   set_property(TARGET blockscale_objects PROPERTY
     CUDA_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})

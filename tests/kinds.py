@@ -104,6 +104,7 @@ PAIRS = [
     ("bfloat16", "fp8"),
     ("float16", "fp8"),
     ("bfloat16", "fp8_block"),
+    ("nvfp4", "fp8_rows"),
     ("fp8", "fp8"),
     ("fp8_block", "fp8_rows"),
 ]

@@ -13,7 +13,7 @@ void skip(Values& values, std::int64_t rows) {
   values.data = static_cast<const std::byte*>(values.data) + rows * values.stride * element_bytes(values.dtype);
 }
 
-/// Removes the first rows of a product, a multiple of 128, and returns them as a product of their own.
+/// Removes the first rows of a product, a multiple of 128 if they have scales, and returns them as a product.
 Product split_off(Product& product, std::int32_t rows) {
   Product head = product;
   head.a.rows = rows;
@@ -45,7 +45,7 @@ Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
     const Route way = route(products[i]);
     if (expanded_bytes(products[i].a, way) > limit) {
       Matrix band = products[i].a;
-      band.rows = Interleaved::kRows;
+      band.rows = is_dense(band.kind) ? kOctet : Interleaved::kRows;
       const auto rows = static_cast<std::int32_t>(limit / expanded_bytes(band, way) * band.rows);
       if (rows > 0) {
         const Product head = split_off(products[i], rows);

@@ -13,7 +13,8 @@ Scheme scheme_of(const Matrix& a, const Matrix& b) {
   // FP16 is the cheaper to decode to.
   const bool fp16 = a.kind != Kind::bfloat16 && !is_mx(a.kind);
   if (b.kind == Kind::nvfp4) return fp16 ? Scheme::nvfp4_f16 : Scheme::nvfp4_bf16;
-  if (is_fp8(b.kind)) return fp16 ? Scheme::e4m3_f16 : Scheme::e4m3_bf16;
+  if (b.kind == Kind::fp8_block) return fp16 ? Scheme::e4m3_blocks_f16 : Scheme::e4m3_blocks_bf16;
+  if (b.kind == Kind::fp8) return fp16 ? Scheme::e4m3_f16 : Scheme::e4m3_bf16;
   if (b.kind == Kind::mxfp4) return Scheme::mxfp4_bf16;
   if (b.kind == Kind::mxfp8) return Scheme::e4m3_bf16;
   return b.bits == 8 ? Scheme::mxfp6_bytes_bf16 : Scheme::mxfp6_bf16;
@@ -43,19 +44,26 @@ Route route_of(const Product& product, bool narrow) {
   if (uses_fp8_cores(scheme)) {
     return {narrow && can_stream(a) ? Kernel::narrow : Kernel::wide, scheme, false, false};
   }
-  if (a.kind == Kind::fp8_block) return kGeneric;
+  // A stage is summed before its FP32 scale is applied, and the range of an MX operand could overflow that sum.
+  if (a.kind == Kind::fp8_block || (is_mx(a.kind) && b.kind == Kind::fp8_block)) return kGeneric;
   const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
   if (narrow) return {Kernel::narrow, scheme, !is_dense(a.kind) || !can_stream(a), splits};
-  return b.kind == Kind::fp8_block ? kGeneric : Route{Kernel::wide, scheme, true, splits};
+  return {Kernel::wide, scheme, true, splits};
 }
 
 std::string_view describe(Scheme scheme) {
-  constexpr std::array<std::string_view, kSchemes> kTexts{
-      "NVFP4 decoded to FP16",       "NVFP4 decoded to BF16",
-      "MXFP4 decoded to BF16",       "MXFP6 decoded to BF16",
-      "MXFP6 bytes decoded to BF16", "E4M3 decoded to BF16",
-      "E4M3 decoded to FP16",        "FP8",
-      "FP8 with block scales",       "FP8 with block scales for each weight row"};
+  constexpr std::array<std::string_view, kSchemes> kTexts{"NVFP4 decoded to FP16",
+                                                          "NVFP4 decoded to BF16",
+                                                          "MXFP4 decoded to BF16",
+                                                          "MXFP6 decoded to BF16",
+                                                          "MXFP6 bytes decoded to BF16",
+                                                          "E4M3 decoded to BF16",
+                                                          "E4M3 decoded to BF16, with block scales",
+                                                          "E4M3 decoded to FP16",
+                                                          "E4M3 decoded to FP16, with block scales",
+                                                          "FP8",
+                                                          "FP8 with block scales",
+                                                          "FP8 with block scales for each weight row"};
   return kTexts[static_cast<int>(scheme)];
 }
 

@@ -21,7 +21,9 @@ enum class Scheme : std::uint8_t {
   mxfp6_bf16,
   mxfp6_bytes_bf16,
   e4m3_bf16,
+  e4m3_blocks_bf16,  ///< With the FP32 scales of fp8_block.
   e4m3_f16,
+  e4m3_blocks_f16,
   fp8_plain,       ///< E4M3 by E4M3, with no block scales.
   fp8_blocks,      ///< The same with block scales, where a tile's weight rows share theirs.
   fp8_row_blocks,  ///< The same where each weight row has its own.
@@ -30,7 +32,12 @@ enum class Scheme : std::uint8_t {
 inline constexpr int kSchemes = static_cast<int>(Scheme::fp8_row_blocks) + 1;
 
 constexpr bool uses_fp8_cores(Scheme scheme) { return scheme >= Scheme::fp8_plain; }
-constexpr bool uses_fp16(Scheme scheme) { return scheme == Scheme::nvfp4_f16 || scheme == Scheme::e4m3_f16; }
+constexpr bool uses_fp16(Scheme scheme) {
+  return scheme == Scheme::nvfp4_f16 || scheme == Scheme::e4m3_f16 || scheme == Scheme::e4m3_blocks_f16;
+}
+constexpr bool decodes_fp8_blocks(Scheme scheme) {
+  return scheme == Scheme::e4m3_blocks_bf16 || scheme == Scheme::e4m3_blocks_f16;
+}
 
 /// Only BF16 meets MX operands, and it cannot hold those with the most extreme scales.
 constexpr bool may_need_repair(Scheme scheme) { return !uses_fp16(scheme) && !uses_fp8_cores(scheme); }

@@ -19,23 +19,34 @@ std::int64_t stage_cycles(const SchemeTraits& traits, int tokens) {
 }
 
 /// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
+int ending_cycles(const Tiling& tiling, int cluster) {
+  return cluster == 1 ? 1500 + 8 * tiling.tokens : 4500 + 32 * tiling.tokens;
+}
+
 std::int64_t tile_cycles(const SchemeTraits& traits, const Tiling& tiling, int cluster) {
-  const int ending = cluster == 1 ? 1500 + 8 * tiling.tokens : 4500 + 32 * tiling.tokens;
-  return ceil_div(tiling.stages, cluster) * stage_cycles(traits, tiling.tokens) + ending;
+  return ceil_div(tiling.stages, cluster) * stage_cycles(traits, tiling.tokens) + ending_cycles(tiling, cluster);
+}
+
+/// Memory gives the whole GPU about 1700 bytes a cycle.
+std::int64_t reading_cycles(const SchemeTraits& traits, std::span<const Problem> problems, bool exchanged) {
+  std::int64_t bytes = 0;
+  for (const Problem& problem : problems)
+    bytes += std::int64_t{exchanged ? problem.m : problem.n} * problem.stages * traits.row_bytes;
+  return bytes / 1700;
 }
 
 /// Cuts the tokens into equal strips of at most `widest`.
 Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
   const int step = traits.width_step;
-  const int strips = ceil_div(problem.m, std::max(step, widest / step * step));
+  const int strips = ceil_div(problem.m, std::max(step, std::min(widest, traits.widest) / step * step));
   const int tokens = round_up(ceil_div(problem.m, strips), step);
   return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}};
 }
 
 /// Takes one way of cutting every group into the plan, if it is quicker. The model leaves out the memory traffic that
 /// smaller tiles add, so it must win clearly.
-void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, const Hardware& hardware,
-              Plan& plan) {
+void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, std::int64_t reading,
+              const Hardware& hardware, Plan& plan) {
   const int clusters = cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster];
   std::array<Workload, kMaxGroups> storage{};
   const std::span workloads(storage.data(), tilings.size());
@@ -46,6 +57,13 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
     workloads[g] = {tilings[g].strips * tilings[g].bands, tile_cycles(traits, tilings[g], cluster)};
     tiles += workloads[g].tiles;
     dearest = std::max(dearest, workloads[g].cost);
+  }
+  // If all tiles run at once, their endings come after the weights have been read, however long that takes.
+  if (tiles <= clusters) {
+    for (std::size_t g = 0; g < tilings.size(); ++g) {
+      workloads[g].cost = std::max(workloads[g].cost, reading + ending_cycles(tilings[g], cluster));
+      dearest = std::max(dearest, workloads[g].cost);
+    }
   }
   if (cluster > 1) {
     if (tiles > std::min(clusters, Schedule::kMaxBlocks)) return;
@@ -64,7 +82,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
 
 SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
   // Deeper queues of weights only delay the loads that are needed first.
-  const int most = traits.one_ring ? (tokens > 64 ? 5 : kMaxSlots) : 4;
+  const int most = traits.one_ring && tokens <= 64 ? kMaxSlots : 4;
   SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
   const auto grow = [&](std::uint8_t& slots) {
     ++slots;
@@ -111,13 +129,14 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
   }
   const SchemeTraits traits = traits_of(scheme);
   const bool exchanged = uses_fp8_cores(scheme);
+  const std::int64_t reading = reading_cycles(traits, problems, exchanged);
   Plan plan{};
   plan.cycles = std::numeric_limits<std::int64_t>::max();
   std::array<Tiling, kMaxGroups> storage{};
   const std::span tilings(storage.data(), problems.size());
   // Large tiles are the least work, and small ones share out more evenly: try each size, and keep the quickest.
   for (const int size : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
-    const int widest = options.tile.tokens != 0 ? std::min(options.tile.tokens, kMaxTokens) : size;
+    const int widest = options.tile.tokens != 0 ? options.tile.tokens : size;
     std::int64_t total = 0;
     for (std::size_t g = 0; g < problems.size(); ++g) {
       tilings[g] = cut(traits, problems[g], widest);
@@ -125,7 +144,7 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
     }
     if (total / hardware.multiprocessors >= plan.cycles) break;  // smaller tiles are more work still
     for (int cluster = 1; cluster <= (options.batch_invariant ? 1 : kMaxCluster); ++cluster) {
-      consider(traits, tilings, cluster, hardware, plan);
+      consider(traits, tilings, cluster, reading, hardware, plan);
     }
   }
   for (Tiling& tiling : std::span(plan.tilings).first(problems.size())) {

@@ -19,6 +19,7 @@ inline constexpr int kMaxTokens = 256;
 
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
+inline constexpr int kTermBytes = 2 * kMaxTokens * sizeof(float);  ///< For the epilogue.
 inline constexpr int kMaxSlots = 6;
 
 /// What the planner and the loaders know of a scheme's main loop. Sizes are those of one stage.
@@ -29,17 +30,20 @@ struct SchemeTraits {
   int width_step;    ///< The loop is compiled for the numbers of tokens that are multiples of this.
   bool one_ring;     ///< Tokens and weights are read at the same time, so they share slots and barriers.
   int fixed_cycles;  ///< What a stage costs however few tokens it has.
+  int widest = kMaxTokens;
 };
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
       {64, 256, 1024, 8, false, 590},
-      {64, 256, 1024, 16, false, 640},
-      {64, 256, 512, 16, false, 680},
-      {96, 256, 512, 16, false, 880},
-      {128, 256, 512, 32, false, 880},
+      {64, 256, 1024, 16, false, 680},
+      {64, 256, 512, 16, false, 740},
+      {96, 256, 512, 16, false, 940},
+      {128, 256, 512, 32, false, 940},
       {128, 256, 512, 16, false, 760},
+      {128, 256, 1024, 32, false, 1100, 128},
       {128, 256, 0, 32, false, 450},
+      {128, 256, 1024, 32, false, 800, 128},
       {128, 128, 0, 64, true, 300},
       {128, 128, 1024, 64, true, 340},
       {128, 128, 1536, 64, true, 500},
@@ -98,7 +102,7 @@ struct Tiling {
 };
 
 /// A team's shared memory, sized for the widest of its tiles: a ring of tokens, a ring of weights, and at the very end
-/// the barriers. With one ring, each slot of weights is followed by its tokens.
+/// the epilogue's terms and the barriers. With one ring, each slot of weights is followed by its tokens.
 struct SharedLayout {
   std::uint8_t octets;
   std::uint8_t token_slots;
@@ -111,7 +115,7 @@ struct SharedLayout {
     return token_slots * token_slot_bytes(traits);
   }
   [[nodiscard]] constexpr int bytes(const SchemeTraits& traits) const {
-    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kBarrierBytes;
+    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kTermBytes + kBarrierBytes;
   }
 
   /// A slot of weights holds its codes and then its scales. Swizzled codes must start at a multiple of 1 KB.

@@ -35,6 +35,9 @@ void validate_weights(const Argument& argument, const QuantizedView& b, int devi
     refuse(argument.dot("codes"), " has a batch stride of ", b.codes.batch_stride, "; expected a multiple of ",
            kTileAlignment);
   }
+  if (sizes_of(b.format).scale_bytes == 1 && b.scale_layout != ScaleLayout::interleaved) {
+    refuse(argument.dot("scale_layout"), " is 'plain'; expected 'interleaved', as `prepare` gives with its codes");
+  }
 }
 
 void validate_vector(const Argument& argument, const VectorView& vector) {

@@ -130,6 +130,7 @@ TEST_F(Api, RefusesPreparedCodesWhereTheyCannotBeRead) {
         g.b.codes.batch_stride = 8200;
       },
       "b.codes has a batch stride of 8200; expected a multiple of 16", 0);
+  expect_product_refusal([](Group&) {}, "b.scale_layout is 'plain'; expected 'interleaved'", 0);
 }
 
 TEST_F(Api, RefusesBadGroupsBeforeWriting) {

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
 
-#include "plan/backend.hpp"
+#include "plan/narrow_plan.hpp"
+#include "plan/passes.hpp"
 #include "plan/sm90_plan.hpp"
 
 namespace blockscale::plan {
@@ -14,6 +16,27 @@ using sm90::Problem;
 
 constexpr int kH100 = 132;
 
+/// Some multiprocessors are left over when clusters are larger than two.
+Hardware gpu(int multiprocessors = kH100) {
+  Hardware hardware{0, 90, multiprocessors};
+  for (int size = 2; size <= kMaxCluster; ++size)
+    hardware.clusters[size] = multiprocessors * (size == 2 ? 11 : 10) / 11 / size;
+  return hardware;
+}
+
+sm90::Plan plan_one(Problem problem, Scheme scheme = Scheme::nvfp4_f16, const GemmOptions& options = {}) {
+  return sm90::make_plan({&problem, 1}, scheme, gpu(), options);
+}
+
+/// Aligned, but with no memory behind it.
+Product product(Kind a, Kind b, int m, int n, int k) {
+  const auto matrix = [k](Kind kind, int rows) {
+    const int bits = is_dense(kind) ? 16 : sizes_of(static_cast<Format>(kind)).bits;
+    return Matrix{nullptr, nullptr, 0, 0, rows, k, kind, static_cast<std::uint8_t>(bits), false, false, true};
+  };
+  return {matrix(a, m), matrix(b, n), {}};
+}
+
 /// Sizes spread evenly over their logarithm, from a fixed seed.
 class Sizes {
  public:
@@ -21,7 +44,7 @@ class Sizes {
 
   std::vector<Problem> problems() {
     std::vector<Problem> problems(up_to(kMaxGroups));
-    for (Problem& problem : problems) problem = {up_to(3000), up_to(20000), 16 * (up_to(600) - 1)};
+    for (Problem& problem : problems) problem = {up_to(3000), up_to(20000), up_to(80)};
     return problems;
   }
 
@@ -29,27 +52,43 @@ class Sizes {
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a failure must repeat
 };
 
+void expect_sound(const sm90::SharedLayout& layout, const sm90::SchemeTraits& traits, int cluster) {
+  ASSERT_LE(layout.bytes(traits), sm90::kSharedBytes);
+  ASSERT_GE(std::min(layout.token_slots, layout.weight_slots), 2);
+  ASSERT_LE(std::max(layout.token_slots, layout.weight_slots), sm90::kMaxSlots);
+  ASSERT_TRUE(!traits.one_ring || layout.token_slots == layout.weight_slots);
+  const std::size_t parked = (layout.octets + 1) * kOctet * sizeof(float) * sm90::kTileRows;
+  ASSERT_TRUE(cluster == 1 || parked <= sm90::kSharedBytes - sm90::kTermBytes - sm90::kBarrierBytes);
+}
+
 /// Visits the tiles as the kernel does: each exactly once, and each within its block's shared memory.
-void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, int multiprocessors) {
+void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Scheme scheme, const Hardware& hardware) {
+  const sm90::SchemeTraits traits = sm90::traits_of(scheme);
   std::vector<std::vector<int>> visits;
   for (std::size_t g = 0; g < problems.size(); ++g) {
     const sm90::Tiling& tiling = plan.tilings[g];
     ASSERT_EQ(tiling.strips, ceil_div(problems[g].m, tiling.tokens));
-    ASSERT_EQ(tiling.tokens % kOctet, 0);
-    ASSERT_LE(tiling.tokens * tiling.bands, sm90::kMaxTokens);
-    visits.emplace_back(tiling.strips * ceil_div(problems[g].n, tiling.bands * sm90::kBandRows));
+    ASSERT_EQ(tiling.bands, ceil_div(problems[g].n, sm90::kTileRows));
+    ASSERT_EQ(tiling.tokens % traits.width_step, 0);
+    ASSERT_LE(tiling.tokens, traits.widest);
+    ASSERT_GE(tiling.stages, 1);
+    ASSERT_EQ(tiling.stages * plan.cluster + tiling.extra_stages, problems[g].stages);
+    visits.emplace_back(tiling.strips * tiling.bands);
   }
-  ASSERT_LE(plan.schedule.block_count, multiprocessors);
+  ASSERT_LE(plan.schedule.block_count, plan.cluster == 1 ? hardware.multiprocessors : hardware.clusters[plan.cluster]);
   for (int block = 0; block < plan.schedule.block_count; ++block) {
     const sm90::SharedLayout& layout = plan.layouts[plan.schedule.team_of_block[block]];
-    ASSERT_LE(layout.bytes(), sm90::kSharedBytes);
-    ASSERT_GE(std::min(layout.token_slots, layout.weight_slots), 2);
-    ASSERT_LE(std::max(layout.token_slots, layout.weight_slots), sm90::kMaxSlots);
+    ASSERT_NO_FATAL_FAILURE(expect_sound(layout, traits, plan.cluster));
     TileWalk walk(plan.schedule, block);
+    int tiles = 0;
     do {
-      ++visits.at(walk.group()).at(walk.tile());
-      ASSERT_LE(plan.tilings[walk.group()].tokens, layout.octets * kOctet);
-      ASSERT_LE(plan.tilings[walk.group()].bands, layout.bands);
+      const sm90::Tiling& tiling = plan.tilings[walk.group()];
+      auto [strip, band] = tiling.order.place_of(walk.tile());
+      if (uses_fp8_cores(scheme)) std::swap(strip, band);
+      ASSERT_LT(strip, static_cast<unsigned>(tiling.strips));
+      ++visits.at(walk.group()).at(band * tiling.strips + strip);
+      ASSERT_LE(tiling.tokens, layout.octets * kOctet);
+      ASSERT_TRUE(++tiles == 1 || plan.cluster == 1);
     } while (walk.advance());
   }
   for (const std::vector<int>& group : visits) ASSERT_EQ(group, std::vector<int>(group.size(), 1));
@@ -57,12 +96,29 @@ void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, int
 
 TEST(Plan, CoversEveryTileOnceOnAnyGpu) {
   Sizes sizes;
-  for (int i = 0; i < 2000; ++i) {
+  std::set<int> clusters;
+  for (int i = 0; i < 3000; ++i) {
     const std::vector<Problem> problems = sizes.problems();
-    const int multiprocessors = std::array{kH100, 114, 16, 1, 300}[i % 5];
-    const TileHint hint = i % 3 == 0 ? TileHint{i % 2 * 256, sizes.up_to(300)} : TileHint{};
+    const Hardware hardware = gpu(std::array{kH100, 114, 16, 1, 300, kH100, 78}[i % 7]);
+    const auto scheme = static_cast<Scheme>(i / 7 % kSchemes);
+    const GemmOptions options{.tile = i % 3 == 0 ? TileHint{i % 2 * 256, sizes.up_to(300)} : TileHint{},
+                              .expected_m = i % 5 == 0 ? sizes.up_to(9000) : 0};
     SCOPED_TRACE(i);
-    ASSERT_NO_FATAL_FAILURE(expect_sound(sm90::make_plan(problems, multiprocessors, hint), problems, multiprocessors));
+    const sm90::Plan plan = sm90::make_plan(problems, scheme, hardware, options);
+    ASSERT_NO_FATAL_FAILURE(expect_sound(plan, problems, scheme, hardware));
+    clusters.insert(plan.cluster);
+  }
+  EXPECT_EQ(std::ssize(clusters), kMaxCluster);
+}
+
+TEST(Plan, DivisorsAreExact) {
+  Sizes sizes;
+  for (int i = 0; i < 20000; ++i) {
+    const std::uint32_t divisor = sizes.up_to(1 << 30);
+    const std::uint32_t last_multiple = 0x7FFFFFFF / divisor * divisor;
+    for (const std::uint32_t number : {0U, divisor - 1, divisor, last_multiple - 1, last_multiple, 0x7FFFFFFFU}) {
+      ASSERT_EQ(Divisor::of(divisor).divide(number), number / divisor) << number << " / " << divisor;
+    }
   }
 }
 
@@ -79,40 +135,71 @@ TEST(Plan, NoBlockHasMuchMoreThanItsShare) {
 }
 
 TEST(Plan, SmallProductsSpreadOverTheGpuAndLargeOnesTakeWideTiles) {
-  const std::array<Problem, 1> small{{{384, 3072, 4096}}};
-  EXPECT_GT(sm90::make_plan(small, kH100, {}).schedule.block_count, 110);
-  const std::array<Problem, 1> large{{{8192, 8192, 8192}}};
-  const sm90::Tiling tiling = sm90::make_plan(large, kH100, {}).tilings[0];
-  EXPECT_GE(tiling.bands * tiling.tokens, 192);
+  const sm90::Plan small = plan_one({384, 3072, 32});
+  EXPECT_GT(small.schedule.block_count * small.cluster, 90);
+  EXPECT_GE(plan_one({8192, 8192, 64}).tilings[0].tokens, 192);
+}
+
+TEST(Plan, KIsCutForFewLongTilesButNeverForInvariantRows) {
+  EXPECT_GT(plan_one({64, 576, 128}).cluster, 1);
+  EXPECT_EQ(plan_one({64, 576, 128}, Scheme::nvfp4_f16, {.batch_invariant = true}).cluster, 1);
+}
+
+TEST(Plan, TheExpectedMBoundsTheTile) {
+  EXPECT_EQ(plan_one({8192, 8192, 64}, Scheme::nvfp4_f16, {.expected_m = 32}).tilings[0].tokens, 64);
 }
 
 TEST(Plan, TheCacheTellsCallsApart) {
-  const std::array<Problem, 1> problem{{{500, 4096, 1024}}};
-  EXPECT_EQ(sm90::cached_plan(problem, kH100, {128, 64}).tilings[0].bands, 1);
-  EXPECT_EQ(sm90::cached_plan(problem, kH100, {256, 64}).tilings[0].bands, 2);
-  EXPECT_LE(sm90::cached_plan(problem, 10, {256, 64}).schedule.block_count, 10);
+  const std::array<Problem, 1> problem{{{512, 4096, 8}}};
+  const auto cached = [&](Scheme scheme, int multiprocessors, int tokens) {
+    return sm90::cached_plan(problem, scheme, gpu(multiprocessors), {.tile = {0, tokens}});
+  };
+  EXPECT_EQ(cached(Scheme::nvfp4_f16, kH100, 64).tilings[0].tokens, 64);
+  EXPECT_EQ(cached(Scheme::nvfp4_f16, kH100, 8).tilings[0].tokens, 8);
+  EXPECT_EQ(cached(Scheme::fp8_plain, kH100, 8).tilings[0].tokens, 64);
+  EXPECT_LE(cached(Scheme::fp8_plain, 10, 8).schedule.block_count, 10);
 }
 
-void expect_workspace_within_limit(const std::vector<Shape>& shapes, std::size_t passes_expected) {
-  std::vector<Group> groups;
+TEST(Plan, MoreWarpsShareANarrowTileWhenTilesAreFew) {
+  const auto warps = [](int groups, int n, int k) {
+    return narrow::warps_a_tile(std::vector(groups, product(Kind::bfloat16, Kind::nvfp4, 1, n, k)), gpu());
+  };
+  EXPECT_EQ(warps(1, 4096, 4096), narrow::kWarps);
+  EXPECT_EQ(warps(16, 4096, 7168), 1);
+}
+
+TEST(Plan, FewTokensOfSixteenBitsTakeOneLaunchOfTheNarrowKernel) {
+  for (int b = 0; b <= static_cast<int>(Kind::fp8_block); ++b) {
+    for (const Kind a : {Kind::bfloat16, Kind::float16}) {
+      const Passes passes = plan_passes({product(a, static_cast<Kind>(b), 16, 4096, 2880)}, {});
+      EXPECT_EQ(passes.passes.at(0).route.kernel, Kernel::narrow);
+      EXPECT_FALSE(passes.passes.at(0).route.expands);
+      EXPECT_EQ(passes.workspace_bytes, 0U);
+    }
+  }
+}
+
+void expect_workspace_within_limit(const std::vector<Product>& products, std::size_t passes_expected) {
   std::int64_t limit = kPaddingAllowance;
   std::int64_t rows = 0;
-  for (const Shape& shape : shapes) {
-    groups.push_back({.a = {.shape = shape}, .b = {}, .out = {.shape = {shape.rows, 1}}});
-    limit += 2 * shape.rows * shape.cols;
-    rows += shape.rows;
+  for (const Product& each : products) {
+    limit += std::int64_t{2} * each.a.rows * each.a.cols;
+    rows += each.a.rows;
   }
-  const Passes passes = plan_passes(groups);
+  const Passes passes = plan_passes(products, {});
   EXPECT_LE(static_cast<std::int64_t>(passes.workspace_bytes), limit);
-  EXPECT_EQ(passes.ends.size(), passes_expected);
-  for (const Group& group : passes.groups) rows -= group.out.shape.rows;
+  EXPECT_EQ(passes.passes.size(), passes_expected);
+  for (const Product& each : passes.products) rows -= each.a.rows;
   EXPECT_EQ(rows, 0);
 }
 
 TEST(Plan, TheWorkspaceIsAtMostTheActivationsPlus32MB) {
-  expect_workspace_within_limit({{8192, 7168}, {1, 80}}, 1);
-  expect_workspace_within_limit(std::vector<Shape>(512, {1, 7168}), 2);
-  expect_workspace_within_limit({{1'000'000, 16}}, 5);
+  const auto nvfp4 = [](int m, int k) { return product(Kind::nvfp4, Kind::nvfp4, m, 1, k); };
+  expect_workspace_within_limit({nvfp4(8192, 7168), nvfp4(1, 80)}, 1);
+  expect_workspace_within_limit(std::vector(512, nvfp4(1, 7168)), 2);
+  expect_workspace_within_limit({nvfp4(1'000'000, 16)}, 5);
+  expect_workspace_within_limit({product(Kind::float16, Kind::mxfp4, 8192, 1, 7168)}, 2);
+  expect_workspace_within_limit({product(Kind::float16, Kind::mxfp4, 128, 1, 1 << 18)}, 2);
 }
 
 TEST(Plan, ChoosesABackEndThatRuns) {

@@ -236,7 +236,7 @@ struct E4m3ToF16 {
 
 /// In the order of plan::Scheme. The FP8 tensor cores need no decoder, and their schemes get the last for its sizes.
 using Decoders =
-    std::tuple<Nvfp4ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp6ToBf16<6>, Mxfp6ToBf16<8>, E4m3ToBf16, E4m3ToF16>;
+    std::tuple<Nvfp4ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp6ToBf16<6>, Mxfp6ToBf16<8>, E4m3ToBf16, E4m3ToBf16, E4m3ToF16>;
 
 template <plan::Scheme S>
 using DecoderOf = std::tuple_element_t<static_cast<int>(std::min(S, plan::Scheme::e4m3_f16)), Decoders>;

@@ -3,6 +3,7 @@
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/repair.cuh"
 #include "cuda/common/runtime.hpp"
+#include "plan/divisor.hpp"
 #include "plan/schedule.hpp"
 
 namespace blockscale::cuda {
@@ -20,6 +21,7 @@ struct Source {
   Matrix a;
   std::byte* to;
   std::uint32_t stages;
+  plan::Divisor by_stages;
   std::uint32_t first_task;
   std::uint32_t first_inspection;  ///< The tasks from this one on each make the flag of a row.
   bool aligned;
@@ -40,11 +42,13 @@ class Expander {
  public:
   __device__ Expander(const Params& params, const Source& source, unsigned task) : params_(params), a_(source.a) {
     const unsigned lane = threadIdx.x % 32;
-    const unsigned octet = task / source.stages;
-    const unsigned stage = task % source.stages;
+    const unsigned octet = source.by_stages.divide(task);
+    const unsigned stage = task - octet * source.stages;
     row_ = static_cast<int>(octet * kOctet + lane / 4);
     col_ = static_cast<int>(stage * kStageK + lane % 4 * kRun);
     present_ = row_ < a_.rows ? a_.cols - col_ : 0;
+    codes_ = a_.codes + row_ * a_.code_stride + col_ / 8 * std::int64_t{a_.bits};
+    scales_ = a_.scales == nullptr || present_ <= 0 ? nullptr : a_.scale_at(row_, col_);
     const std::int64_t place = std::int64_t{params.splits ? 2 * stage : stage} * ceil_div(a_.rows, kOctet) + octet;
     to_ = source.to + (params.row_major ? (std::int64_t{row_} * source.stages * kStageK + col_) * 2
                                         : place * kOctetBytes + lane * sizeof(std::uint32_t));
@@ -53,7 +57,7 @@ class Expander {
   __device__ void aligned() const {
     const Kind kind = a_.kind;
     if (is_dense(kind)) {
-      const auto values = load_run<16, uint4>(codes(), present_);
+      const auto values = load_run<16, uint4>(codes_, present_);
 #pragma unroll
       for (int eighth = 0; eighth < 4; ++eighth) write_values(eighth, reorder(eighth_of(values, eighth)));
     } else if (kind == Kind::nvfp4) {
@@ -84,18 +88,13 @@ class Expander {
   }
 
  private:
-  [[nodiscard]] __device__ const std::uint8_t* codes() const {
-    return a_.codes + row_ * a_.code_stride + col_ / 8 * std::int64_t{a_.bits};
-  }
-
   template <class Decoder>
   __device__ void decode() const {
     constexpr int kBits = Decoder::kBits;
-    const auto run = load_run<kBits, std::conditional_t<kBits == 8, uint4, uint2>>(codes(), present_);
+    const auto run = load_run<kBits, std::conditional_t<kBits == 8, uint4, uint2>>(codes_, present_);
     std::uint32_t bytes = Decoder::kBlank;
-    if (present_ > 0 && a_.scales != nullptr) {
-      const std::uint8_t* scales = a_.scale_at(row_, col_);
-      bytes = scales[0] | (Decoder::kScaleBytes == 2 && present_ > Nvfp4::kBlock ? scales[1] * 256U : 0U);
+    if (scales_ != nullptr) {
+      bytes = scales_[0] | (Decoder::kScaleBytes == 2 && present_ > Nvfp4::kBlock ? scales_[1] * 256U : 0U);
     }
     auto scale = Decoder::scale(bytes);
     if constexpr (Decoder::kHasLimits) {
@@ -127,6 +126,8 @@ class Expander {
   int row_;
   int col_;
   int present_;
+  const std::uint8_t* codes_;
+  const std::uint8_t* scales_;
   std::byte* to_;
 };
 
@@ -138,7 +139,8 @@ __device__ void inspect(const Source& source, int row) {
 }
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
-  ptx::allow_next_kernel();
+  // The narrow kernel reads nothing before it waits, and may as well start to fetch its weights.
+  if (params.row_major) ptx::allow_next_kernel();
   const unsigned task = blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
   unsigned group = 0;
 #pragma unroll
@@ -148,6 +150,7 @@ __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Pa
   const Source& source = params.sources[group];
   const Expander expander(params, source, task - source.first_task);
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   if (task >= source.first_inspection) {
     inspect(source, static_cast<int>(task - source.first_inspection));
   } else if (source.aligned) {
@@ -168,15 +171,25 @@ cudaError_t configure_expansion() {
 void expand(std::span<const Product> products, const plan::Route& route, std::byte* to, cudaStream_t stream) {
   const bool narrow = route.kernel == plan::Kernel::narrow;
   plan::for_each_share(products, [&](std::span<const Product> launched) {
-    Params params{plan::uses_fp16(route.scheme) || route.splits, route.splits && !narrow, narrow, {}, {}};
-    std::uint32_t tasks = 0;  // nearly each writes 2 KB of a workspace that exists, so 32 bits count them
+    Params params{plan::uses_fp16(route.scheme) || route.splits,
+                  route.splits && !narrow,
+                  narrow,
+
+                  {},
+                  {}};
+    std::uint32_t tasks = 0;  // nearly each writes 2 KB of a workspace that exists, so 31 bits count them
     for (std::size_t g = 0; g < plan::kMaxGroups; ++g) {
       if (g < launched.size()) {
         const Matrix& a = launched[g].a;
         const std::uint32_t stages = plan::stage_count(a.cols);
         const std::uint32_t octets = ceil_div(a.rows, kOctet);
-        params.sources[g] = {
-            a, to, stages, tasks, tasks + stages * octets, rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16)};
+        params.sources[g] = {a,
+                             to,
+                             stages,
+                             plan::Divisor::of(stages),
+                             tasks,
+                             tasks + stages * octets,
+                             rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16)};
         tasks += (stages + (is_mx(a.kind) ? kOctet : 0)) * octets;
         to += plan::expanded_bytes(a, route);
       }

@@ -10,7 +10,8 @@ namespace blockscale::cuda {
 /// Once for each device.
 cudaError_t configure_expansion();
 
-/// Expands the products one after another from `to`.
+/// Expands the products one after another from `to`. The kernel that follows, by dependent launch, must wait before it
+/// reads the expansion. A wide one starts only once the stream's work before this call is done.
 void expand(std::span<const Product> products, const plan::Route& route, std::byte* to, cudaStream_t stream);
 
 /// Where the flags of an expansion are, or null if it has none.

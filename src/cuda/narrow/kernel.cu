@@ -93,7 +93,10 @@ const void* kernel_for(int octets) {
   if constexpr (Splits && (!DecoderOf<S>::kHasLimits)) {
     return nullptr;
   } else {
-    constexpr Scheme kScheme = std::min(S, Scheme::fp8_plain);  // one loop serves every kind of FP8 scale
+    // One loop serves E4M3 weights with any kind of scale.
+    constexpr Scheme kScheme = !plan::decodes_fp8_blocks(S) ? std::min(S, Scheme::fp8_plain)
+                               : plan::uses_fp16(S)         ? Scheme::e4m3_f16
+                                                            : Scheme::e4m3_bf16;
     return reinterpret_cast<const void*>(octets == 1 ? narrow_gemm<kScheme, Splits, 1>
                                                      : narrow_gemm<kScheme, Splits, 2>);
   }

@@ -54,23 +54,26 @@ class Stream {
     }
   }
 
-  /// While a stage is multiplied, the next one's tokens are on their way, and so are its weights if there is room.
+  /// While a stage is multiplied, the next one is on its way.
   __device__ __forceinline__ void run(int first, int step) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
-    Loaded loaded = load(first);
-    tokens_.fetch(first);
+    std::array<Batch, kBatches> batches;
+#pragma unroll
+    for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
+    TokenScales token_scales = fetch_tokens(first);
 #pragma unroll 1
-    for (int next = first + step;; next += step) {
+    for (int next = first + step; next < stages + step; next += step) {
       tokens_.advance();
-      const Loaded current = loaded;
-      if (next < stages) {
-        tokens_.fetch(next);
-        if (kBits < 8) loaded = load(next);
+      const TokenScales current_scales = token_scales;
+      if (next < stages) token_scales = fetch_tokens(next);
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) {
+        const Batch current = batches[i];
+        if (kBatches == 1 && next < stages) batches[i] = load(next, i * kBatch);
+        add(current, current_scales, i * kBatch);
+        if (kBatches > 1 && next < stages) batches[i] = load(next, i * kBatch);
       }
-      add(current);
-      if (next >= stages) return;
-      if (kBits == 8) loaded = load(next);
     }
   }
 
@@ -78,11 +81,17 @@ class Stream {
   [[nodiscard]] __device__ bool is_strained() const { return strain_ >= kTooLarge; }
 
  private:
-  struct Loaded {
-    std::array<Codes<kBits>, kRows> codes;
-    std::array<std::uint32_t, kRows> scales;                ///< A run's bytes, or an FP32 scale.
-    std::array<std::array<float, 2>, Octets> token_scales;  ///< Of the tokens whose sums the lane has.
+  /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
+  static constexpr int kBatches = kBits == 8 ? 2 : 1;
+  static constexpr int kBatch = kRows / kBatches;
+
+  struct Batch {
+    std::array<Codes<kBits>, kBatch> codes;
+    std::array<std::uint32_t, kBatch> scales;  ///< A run's bytes, or an FP32 scale.
   };
+
+  using BatchSums = std::array<std::array<mma::Sums, Octets>, kBatch / 2>;
+  using TokenScales = std::array<float, std::size_t{2} * Octets>;  ///< Of the tokens whose sums the lane has.
 
   [[nodiscard]] __device__ bool has_scales() const { return !kPromotes || b_.scales != nullptr; }
   [[nodiscard]] __device__ bool has_fp32_scales() const { return kPromotes && b_.kind == Kind::fp8_block; }
@@ -98,51 +107,63 @@ class Stream {
   }
 
   /// Past the end of K the tokens are zeros, so there it may read any weights of the same row.
-  [[nodiscard]] __device__ __forceinline__ Loaded load(int stage) const {
+  [[nodiscard]] __device__ __forceinline__ Batch load(int stage, int first) const {
     using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
     const int cols = b_.cols - stage * kStageK;
     const unsigned col = col_ < cols ? col_ : 0;
     const int piece_step = kBits == 8 && static_cast<int>(col) + kRun > cols ? 0 : sizeof(Piece);
-    Loaded loaded;
+    Batch loaded;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
 #pragma unroll
       for (int j = 0; j < static_cast<int>(pieces.size()); ++j)
-        ptx::load_widely(pieces[j], codes_[i] + code_offset(stage, col) + j * piece_step);
+        ptx::load_widely(pieces[j], codes_[first + i] + code_offset(stage, col) + j * piece_step);
       loaded.codes[i] = bits_as<Codes<kBits>>(pieces);
       loaded.scales[i] = Decoder::kBlank;
     }
     const auto load_scales = [&]<class Stored>(Stored) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i)
-        loaded.scales[i] = *reinterpret_cast<const Stored*>(scales_[i] + scale_offset(stage, col));
+      for (int i = 0; i < kBatch; ++i)
+        loaded.scales[i] = *reinterpret_cast<const Stored*>(scales_[first + i] + scale_offset(stage, col));
     };
     if (has_fp32_scales()) {
       load_scales(std::uint32_t{});
     } else if (Decoder::kScaleBytes != 0 && has_scales()) {
       load_scales(std::conditional_t<Decoder::kScaleBytes == 2, std::uint16_t, std::uint8_t>{});
     }
-#pragma unroll
-    for (int o = 0; o < Octets; ++o) {
-#pragma unroll
-      for (int t = 0; t < 2; ++t) {
-        loaded.token_scales[o][t] = 1.0F;
-        if (!kFp8Tokens || a_.kind != Kind::fp8_block) continue;
-        const int row = a_.shared_scales ? 0 : min(kOctet * o + col_ / kRun * 2 + t, a_.rows - 1);
-        loaded.token_scales[o][t] = reinterpret_cast<const float*>(a_.scales + row * a_.scale_stride)[stage];
-      }
-    }
     return loaded;
   }
 
-  __device__ __forceinline__ void add(const Loaded& loaded) {
+  [[nodiscard]] __device__ __forceinline__ TokenScales fetch_tokens(int stage) const {
+    tokens_.fetch(stage);
+    TokenScales scales;
+    scales.fill(1.0F);
+    const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
+#pragma unroll
+    for (int t = 0; t < 2 * Octets && exist; ++t) {
+      const int row = a_.shared_scales ? 0 : min(t / 2 * kOctet + col_ / kRun * 2 + t % 2, a_.rows - 1);
+      scales[t] = reinterpret_cast<const float*>(a_.scales + row * a_.scale_stride)[stage];
+    }
+    return scales;
+  }
+
+  __device__ __forceinline__ void add(const Batch& loaded, const TokenScales& token_scales, int first) {
     if constexpr (kPromotes) {
-      Sums part{};
-      multiply(loaded, part);
-      promote(loaded, part);
+      BatchSums part{};
+      multiply(loaded, part.data());
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float scale = has_fp32_scales() ? bits_as<float>(loaded.scales[i]) : 1.0F;
+#pragma unroll
+        for (int t = 0; t < 2 * Octets; ++t) {
+          const int at = i % 2 * 2 + t % 2;
+          float& sum = sums[(first + i) / 2][t / 2][at];
+          sum = fmaf(part[i / 2][t / 2][at], token_scales[t] * scale, sum);
+        }
+      }
     } else {
-      multiply(loaded, sums);
+      multiply(loaded, &sums[first / 2]);
     }
   }
 
@@ -153,10 +174,10 @@ class Stream {
     return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
   }
 
-  __device__ __forceinline__ void multiply(const Loaded& loaded, Sums& into) {
-    std::array<typename Decoder::Scale, kRows> scales;
+  __device__ __forceinline__ void multiply(const Batch& loaded, std::array<mma::Sums, Octets>* into) {
+    std::array<typename Decoder::Scale, kBatch> scales;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       const std::uint32_t bytes = has_fp32_scales() ? +Decoder::kBlank : loaded.scales[i];
       scales[i] = Decoder::scale(bytes);
       if constexpr (Decoder::kHasLimits) strain_ = max(strain_, Decoder::strain(loaded.codes[i], bytes));
@@ -167,7 +188,7 @@ class Stream {
 #pragma unroll
       for (int o = 0; o < Octets; ++o) tokens[o] = read_tokens(o, eighth);
 #pragma unroll
-      for (int i = 0; i < kRows; i += 2) {
+      for (int i = 0; i < kBatch; i += 2) {
         const uint4 upper = decoder_.decode(loaded.codes[i], scales[i], eighth);
         const uint4 lower = decoder_.decode(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
@@ -183,19 +204,6 @@ class Stream {
     constexpr auto kInstruction = plan::uses_fp16(S) || kFp8Tokens ? mma::f16 : mma::bf16;
     kInstruction(into, {upper.x, lower.x, upper.y, lower.y}, {tokens.x, tokens.y});
     kInstruction(into, {upper.z, lower.z, upper.w, lower.w}, {tokens.z, tokens.w});
-  }
-
-  __device__ __forceinline__ void promote(const Loaded& loaded, const Sums& part) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const float scale = has_fp32_scales() ? bits_as<float>(loaded.scales[i]) : 1.0F;
-#pragma unroll
-      for (int t = 0; t < 2 * Octets; ++t) {
-        const int at = i % 2 * 2 + t % 2;
-        float& sum = sums[i / 2][t / 2][at];
-        sum = fmaf(part[i / 2][t / 2][at], loaded.token_scales[t / 2][t % 2] * scale, sum);
-      }
-    }
   }
 
   const Matrix& a_;

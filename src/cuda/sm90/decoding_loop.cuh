@@ -1,87 +1,10 @@
 // The main loop for 16-bit tokens: it decodes weights in registers, and gives them to wgmma from there.
 #pragma once
 
-#include "cuda/common/decoders.cuh"
-#include "cuda/sm90/sums.cuh"
-#include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/weight_runs.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace blockscale::cuda::sm90 {
-
-/// A thread's run of each of its two weight rows, from a slot of the ring to wgmma's operands.
-template <class Decoder>
-class WeightRuns {
- public:
-  __device__ WeightRuns(const Tile& tile, unsigned thread) : decoder_(tile.group.product.b.kind) {
-    const unsigned run = thread % 4;
-#pragma unroll
-    for (unsigned i = 0; i < 2; ++i) {
-      const unsigned row = OwnedRows(thread).row(i);
-      code_places_[i] = ptx::opaque(code_place<kRowBytes>(row, run * kRowBytes / 4));
-      scale_places_[i] = ptx::opaque(kTileRows * kRowBytes + scale_place<4 * kScaleBytes>(row, run * kScaleBytes));
-    }
-    const Matrix& b = tile.group.product.b;
-#pragma unroll
-    for (int j = 0; j < kScaleBytes; ++j) {
-      const int stages = (b.cols + kStageK - 1 - static_cast<int>(run) * kRun - j * kRun / 2) / kStageK;
-      scale_ends_[j] = b.scales == nullptr ? 0 : min((stages << tile.splits) - tile.first_stage, tile.stages);
-    }
-  }
-
-  __device__ __forceinline__ void read(ptx::Shared slot) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const ptx::Shared from = slot + code_places_[i];
-      if constexpr (kBits == 4) {
-        codes_[i] = bits_as<Codes<4>>(ptx::load_shared_16(from));
-      } else if constexpr (kBits == 6) {
-        codes_[i] = bits_as<Codes<6>>(
-            std::array{ptx::load_shared_8(from), ptx::load_shared_8(from + 8), ptx::load_shared_8(from + 16)});
-      } else {
-        codes_[i] = bits_as<Codes<8>>(std::array{ptx::load_shared_16(from), ptx::load_shared_16(from ^ 16)});
-      }
-      if constexpr (kScaleBytes != 0) bytes_[i] = ptx::load_shared<kScaleBytes>(slot + scale_places_[i]);
-    }
-  }
-
-  /// Past the end of K, codes are zeros, but scales are junk that may be NaN.
-  __device__ __forceinline__ void take_scales(int stage) {
-    std::uint32_t mask = 0;
-#pragma unroll
-    for (int j = 0; j < kScaleBytes; ++j) mask = stage < scale_ends_[j] ? (0x100U << 8 * j) - 1 : mask;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const std::uint32_t bytes = (bytes_[i] & mask) | (Decoder::kBlank & ~mask);
-      scales_[i] = Decoder::scale(bytes);
-      if constexpr (Decoder::kHasLimits) strain_ = max(strain_, Decoder::strain(codes_[i], bytes));
-    }
-  }
-
-  /// Eight codes of each row are the operands of two wgmma.
-  __device__ __forceinline__ void decode(int eighth, uint4* operands) const {
-    const uint4 upper = decoder_.decode(codes_[0], scales_[0], eighth);
-    const uint4 lower = decoder_.decode(codes_[1], scales_[1], eighth);
-    operands[0] = {upper.x, lower.x, upper.y, lower.y};
-    operands[1] = {upper.z, lower.z, upper.w, lower.w};
-  }
-
-  /// At least kTooLarge if a weight may have been decoded wrongly.
-  [[nodiscard]] __device__ std::uint32_t strain() const { return strain_; }
-
- private:
-  static constexpr int kBits = Decoder::kBits;
-  static constexpr int kRowBytes = kStageK * kBits / 8;
-  static constexpr int kScaleBytes = Decoder::kScaleBytes;
-
-  Decoder decoder_;
-  std::array<unsigned, 2> code_places_;
-  std::array<unsigned, 2> scale_places_;
-  std::array<int, 2> scale_ends_{};  ///< For each scale of a run: how many of the tile's stages have it.
-  std::array<Codes<kBits>, 2> codes_;
-  std::array<std::uint32_t, 2> bytes_{};
-  std::array<typename Decoder::Scale, 2> scales_;
-  std::uint32_t strain_ = 0;
-};
 
 /// Sums one tile. wgmma runs in batches of four; while one batch runs, the next one's weights are decoded.
 template <Scheme S, int Tokens>
@@ -98,10 +21,11 @@ class DecodingLoop {
     int stage = 0;
     runs_.take_scales(0);
     decode(0);
+    std::uint64_t descriptor = describe(tokens);
+    bool filled = false;
 #pragma unroll 1
     do {
-      tokens.wait_filled();
-      const std::uint64_t descriptor = wgmma::descriptor(tokens.slot(), plan::kMatrixBytes, kOctetBytes);
+      if (!filled) tokens.wait_filled();
       issue(0, descriptor);
       decode(1);
       weights.release();  // every register that read() loaded has been used
@@ -112,11 +36,14 @@ class DecodingLoop {
       runs_.take_scales(stage);
       wgmma::wait<1>();
       decode(0);
+      const Ring current = tokens;
+      tokens.advance();
+      descriptor = describe(tokens);
+      filled = tokens.is_filled();
       // With wgmma in flight across the loop's back edge, ptxas serializes a kernel of many widths. The other
       // warpgroup fills the gap.
       wgmma::wait<0>();
-      tokens.release();
-      tokens.advance();
+      current.release();
     } while (stage < stages_);
     wgmma::pin(sums);
   }
@@ -125,6 +52,10 @@ class DecodingLoop {
 
  private:
   static constexpr int kBatch = 4;
+
+  __device__ static std::uint64_t describe(const Ring& tokens) {
+    return wgmma::descriptor(tokens.slot(), plan::kMatrixBytes, kOctetBytes);
+  }
 
   __device__ __forceinline__ void decode(int batch) {
     runs_.decode(2 * batch, &operands_[batch][0]);

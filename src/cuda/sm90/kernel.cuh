@@ -21,7 +21,8 @@ struct Config {
   static constexpr int kRowBytes = traits_of(S).row_bytes;
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;
   static_assert(kRowBytes == DecoderOf<S>::kBits * kStageK / 8);
-  static_assert(kFp8 || kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
+  static constexpr bool kBlockScales = kFp8 || plan::decodes_fp8_blocks(S);
+  static_assert(kBlockScales || kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
   // With an expansion, less than the block could have, so that it starts beside a block of that kernel.
   static constexpr int kLaunchRegisters = kFp8 ? 168 : 152;
@@ -39,6 +40,7 @@ struct Rings {
   const SharedLayout& layout;
 
   [[nodiscard]] __device__ ptx::Shared weight_barriers() const { return start + kSharedBytes - kBarrierBytes; }
+  [[nodiscard]] __device__ ptx::Shared token_terms() const { return weight_barriers() - kTermBytes; }
   [[nodiscard]] __device__ ptx::Shared token_barriers() const { return weight_barriers() + kRingBarrierBytes; }
 
   [[nodiscard]] __device__ Ring tokens() const {
@@ -70,18 +72,18 @@ template <Scheme S>
 __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, plan::TileWalk walk,
                                             Ring ring) {
   if constexpr (Config<S>::kFp8) {
-    const auto loader = [&](const Tile& tile) {
-      return CodeLoader<kStageK, kFp8Box, kMaxTokens>{
-          tile.group.product.a, params.token_maps[walk.group()], tile.group.token_transport, tile.tokens,
-          tile.group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction};
-    };
     do {
       const Tile tile(params, walk);
-      loader(tile).load(tile, ring);
+      const GroupParams& group = tile.group;
+      // These are rows of b. L2 must keep them if several tiles read them.
+      const ptx::Eviction eviction = group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction;
+      const CodeLoader<kStageK, kFp8Box, kMaxTokens> loader{group.product.a, params.token_maps[walk.group()],
+                                                            group.token_transport, tile.tokens, eviction};
+      loader.load(tile, ring);
     } while (walk.advance());
   } else {
     do {
-      load_expanded_tokens(Tile(params, walk), ring);
+      load_expanded_tokens(Tile(params, walk, true), ring);
     } while (walk.advance());
   }
   // Whoever waits for this launch must thereby have waited for the pass's earlier ones.
@@ -90,30 +92,23 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
 
 template <Scheme S>
 __device__ __forceinline__ void load_codes(const Params& params, plan::TileWalk walk, Ring ring) {
-  const auto loader = [&](const Tile& tile) {
-    return CodeLoader<Config<S>::kRowBytes, kTileRows, kTileRows>{
-        tile.group.product.b, params.code_maps[walk.group()], tile.group.code_transport, tile.weights,
-        Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction};
-  };
-  // Without an expansion to wait for, the blocks that start last would only be held up.
-  if constexpr (!Config<S>::kFp8) {
-    const Tile first(params, walk);
-    loader(first).prefetch(first);
-  }
+  constexpr ptx::Eviction kEviction = Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction;
   do {
     const Tile tile(params, walk);
-    loader(tile).load(tile, ring);
+    const GroupParams& group = tile.group;
+    const CodeLoader<Config<S>::kRowBytes, kTileRows, kTileRows> loader{group.product.b, params.code_maps[walk.group()],
+                                                                        group.code_transport, tile.weights, kEviction};
+    loader.load(tile, ring);
   } while (walk.advance());
 }
 
 template <Scheme S>
 __device__ __forceinline__ void load_scales(const Params& params, plan::TileWalk walk, Ring ring) {
   constexpr int kPlace = kTileRows * Config<S>::kRowBytes;
-  if constexpr (!Config<S>::kFp8) prefetch_scales(Tile(params, walk));
   do {
     const Tile tile(params, walk);
-    if constexpr (Config<S>::kFp8) {
-      load_block_scales<S == Scheme::fp8_row_blocks>(tile, ring);
+    if constexpr (Config<S>::kBlockScales) {
+      load_block_scales<Config<S>::kFp8, S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
       ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kPlace).load(ring);
     }
@@ -127,7 +122,8 @@ __device__ __forceinline__ void multiply(const Params& params, int block, const 
   Ring tokens = rings.tokens();
   std::uint32_t strain = 0;
   do {
-    strain = max(strain, multiply_tile<S>(Tile(params, walk), weights, tokens, params.cluster, shared));
+    strain =
+        max(strain, multiply_tile<S>(Tile(params, walk), weights, tokens, params.cluster, shared, rings.token_terms()));
   } while (walk.advance());
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
@@ -152,7 +148,7 @@ __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_
   const Rings<S> rings{start, params.layouts[params.schedule.team_of_block[block]]};
   rings.init(warp);
   __syncthreads();
-  if (params.ends_pass) ptx::allow_next_kernel();
+  if (params.ends_pass || params.continues_pass) ptx::allow_next_kernel();
 
   if (warp < kLoaderWarps) {
     ptx::shrink_registers<Config<S>::kLoaderRegisters>();

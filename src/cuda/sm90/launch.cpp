@@ -39,9 +39,10 @@ void describe_output(const Product& product, bool exchanged, int cluster, GroupP
            is_aligned(epilogue.out, count * element_bytes(epilogue.dtype));
   };
   group.paired = in_runs_of(2);
-  group.direct = cluster == 1 && epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr &&
-                 (exchanged ? in_runs_of(4) && epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
-                            : group.paired && epilogue.a_scale.stride == 0);
+  group.direct = in_runs_of(exchanged ? 4 : 2) && cluster == 1 && epilogue.dtype != DType::float32 &&
+                 epilogue.row_scale.data == nullptr;
+  group.uniform = exchanged ? epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
+                            : epilogue.a_scale.stride == 0 && epilogue.row_scale.data == nullptr;
 }
 
 }  // namespace
@@ -62,6 +63,7 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
   const bool exchanged = plan::uses_fp8_cores(route.scheme);
   params.continues_pass = false;
   params.exchanged = exchanged;
+
   params.splits = route.splits ? 1 : 0;
   for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     params.cluster = static_cast<std::uint8_t>(plan.cluster);

@@ -8,15 +8,11 @@ namespace blockscale::cuda::sm90 {
 /// Weights stream through L2, and must not push out the tokens that every block reads again.
 inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
-/// How many stages of its first tile a block asks L2 for while it waits for the kernel before it.
-inline constexpr int kEarlyStages = 4;
-
 /// Calls fill(stage) as each slot comes free. Stages count from the start of K. A lone warp takes about ten cycles an
 /// instruction, so whatever can be is worked out before.
 template <class Fill>
 __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill) {
   tile.wait_for_inputs();
-  ptx::allow_next_kernel();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
     ring.wait_released();
@@ -53,17 +49,6 @@ struct CodeLoader {
   Transport transport;
   Rows rows;
   ptx::Eviction eviction;
-
-  /// L2 may fetch codes even while the kernel before this one still writes them.
-  __device__ __forceinline__ void prefetch(const Tile& tile) const {
-    if (transport != Transport::tma) return;
-    const Boxes boxes(*this);
-    if (!ptx::elect_one()) return;
-#pragma unroll 1
-    for (int i = 0; i < min(kEarlyStages, tile.stages); ++i) {
-      boxes.each((tile.first_stage + i) >> tile.splits, [&](int, int x, int y) { ptx::prefetch_box(map, x, y); });
-    }
-  }
 
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
     if (transport == Transport::tma) {

@@ -1,13 +1,19 @@
 // What the multiplier warpgroups do with a tile: sum it, add up a cluster's parts of K, store it and repair it.
 #pragma once
 
+#include "cuda/sm90/block_scaled_loop.cuh"
 #include "cuda/sm90/decoding_loop.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/fp8_loop.cuh"
 
 namespace blockscale::cuda::sm90 {
 
-/// Where sums wait for TileStore::general, `stride` items an octet: in local memory, or for a cluster, where a block
+template <Scheme S, int Tokens>
+using LoopOf = std::conditional_t<
+    plan::uses_fp8_cores(S), Fp8Loop<S, Tokens>,
+    std::conditional_t<plan::decodes_fp8_blocks(S), BlockScaledLoop<S, Tokens>, DecodingLoop<S, Tokens>>>;
+
+/// Where sums wait for store_parked, `stride` items an octet: in local memory, or for a cluster, where a block
 /// has one tile, in the shared memory that the rings have left.
 struct Parking {
   float4* octets;
@@ -16,18 +22,18 @@ struct Parking {
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// No sum leaves here in a register: ptxas could not place those to suit every width, and would serialize wgmma.
-template <Scheme S, int Fewest = 1, int Most = kMaxTokens / traits_of(S).width_step, class FindParking>
-__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, const HeldTerms& terms,
+template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step, class MakeStore,
+          class FindParking>
+__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, MakeStore make_store,
                                                   FindParking find_parking) {
   constexpr int kStep = traits_of(S).width_step;
   constexpr int kMiddle = (Fewest + Most) / 2;
   if constexpr (Fewest == Most) {
     constexpr int kTokens = Most * kStep;
-    std::conditional_t<plan::uses_fp8_cores(S), Fp8Loop<S, kTokens>, DecodingLoop<S, kTokens>> loop(
-        tile, multiplier_thread());
+    LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
     if (tile.group.direct) {
-      StoreOf<S>(tile, terms, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
+      make_store().template direct<kTokens, kStep>(loop.sums);
     } else {
       const Parking parking = find_parking();
       if (parking.stride != 1) ptx::sync_threads<kMultipliers>();  // until both warpgroups are done with the rings
@@ -39,9 +45,9 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     }
     return loop.strain();
   } else if (tile.tokens.count <= kMiddle * kStep) {
-    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, terms, find_parking);
+    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, make_store, find_parking);
   } else {
-    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, terms, find_parking);
+    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, make_store, find_parking);
   }
 }
 
@@ -82,6 +88,31 @@ __device__ __forceinline__ std::uint32_t add_up_cluster(float4* parked, int octe
   return static_cast<std::uint32_t>(greatest);
 }
 
+/// Stores every `step`-th octet from `first`. It is one loop, so that it need not be compiled for each width.
+template <class Store>
+__device__ __forceinline__ void store_parked(const Store& store, DType dtype, const Parking& parked, int octets,
+                                             int first, int step) {
+  constexpr int kAtOnce = 4;
+  const auto read = [&](int octet) {
+    std::array<float4, kAtOnce> sums;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sums[i] = parked.octets[min(octet + i * step, octets - 1) * parked.stride];
+    return sums;
+  };
+  with_dtype(dtype, [&]<class Out>(Out) {
+    auto next = read(first);
+#pragma unroll 1
+    for (int octet = first; octet < octets; octet += kAtOnce * step) {
+      const auto sums = next;
+      next = read(octet + kAtOnce * step);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (octet + i * step < octets) store.template general<Out>(octet + i * step, bits_as<Sums<kOctet>>(sums[i]));
+      }
+    }
+  });
+}
+
 /// A warp repairs what it stored of a tile, if it has cause to.
 __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained, int cluster) {
   constexpr int kWarpRows = kTileRows / kMultiplierWarps;
@@ -101,23 +132,26 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained, int
 /// Returns the strain of the weights that the thread decoded.
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens, int cluster,
-                                                       void* shared) {
+                                                       void* shared, ptx::Shared terms_place) {
   std::array<float4, kMaxTokens / kOctet> local;
   const auto parking = [&] {
     return cluster == 1 ? Parking{local.data(), 1}
                         : Parking{static_cast<float4*>(shared) + multiplier_thread(), kMultipliers};
   };
-  const HeldTerms terms(tile, multiplier_thread(), plan::uses_fp8_cores(S));
-  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, terms, parking);
+  const HeldTerms held(tile, multiplier_thread(), plan::uses_fp8_cores(S));
+  const TokenTerms token_terms(tile, terms_place);
+  token_terms.stage(tile, multiplier_thread(), plan::uses_fp8_cores(S));
+  const auto make_store = [&] { return StoreOf<S>(tile, held, token_terms, multiplier_thread()); };
+  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, make_store, parking);
   if (!tile.group.direct) {
     const Parking parked = parking();
+    const int octets = ceil_div(tile.tokens.count, kOctet);
     if (cluster > 1) {
-      strain =
-          add_up_cluster<plan::may_need_repair(S)>(parked.octets, ceil_div(tile.tokens.count, kOctet), cluster, strain);
+      strain = add_up_cluster<plan::may_need_repair(S)>(parked.octets, octets, cluster, strain);
       ptx::cluster_arrive_relaxed();
     }
-    StoreOf<S>(tile, terms, multiplier_thread())
-        .general(parked.octets, parked.stride, static_cast<int>(ptx::block_in_cluster()), cluster);
+    store_parked(make_store(), tile.group.product.epilogue.dtype, parked, octets,
+                 static_cast<int>(ptx::block_in_cluster()), cluster);
     __syncwarp();
     if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
   }

@@ -33,8 +33,9 @@ struct GroupParams {
   Transport token_transport;  ///< Of FP8 tokens, which are read where they are.
   Transport code_transport;
   Transport scale_transport;
-  bool paired;  ///< N is even and every row of the output is aligned to two elements.
-  bool direct;  ///< The output is plain enough to be stored straight from registers.
+  bool paired;   ///< N is even and every row of the output is aligned to two elements.
+  bool direct;   ///< It is also plain enough to be stored straight from registers.
+  bool uniform;  ///< The epilogue treats all tokens alike.
   const std::byte* expanded;
   const std::uint8_t* token_flags;
   Product product;  ///< For FP8 schemes a and b are exchanged, but not their parts in the epilogue.

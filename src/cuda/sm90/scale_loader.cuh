@@ -11,21 +11,6 @@ inline constexpr int kScaleThreads = 32 * kScaleWarps;
 /// Loaders have few registers, so what follows from this number is worked out anew in each stage.
 __device__ __forceinline__ unsigned scale_thread() { return ptx::opaque(threadIdx.x) % kScaleThreads; }
 
-/// Asks L2 for the scales of the first stages.
-__device__ __forceinline__ void prefetch_scales(const Tile& tile) {
-  const Matrix& x = tile.group.product.b;
-  const Rows rows = tile.weights;
-  if (x.scales == nullptr) return;
-  // Interleaved rows share their sectors, so there each thread takes another part of K.
-  const int skipped = x.interleaved ? static_cast<int>(scale_thread() / 16) * kStageK / 2 : 0;
-  const int col = min((tile.first_stage >> tile.splits) * kStageK + skipped, x.cols - 1);
-#pragma unroll 1
-  for (int row = static_cast<int>(x.interleaved ? scale_thread() % 16 * 2 : scale_thread()); row < rows.count;
-       row += kScaleThreads) {
-    ptx::prefetch(x.scale_at(rows.first + row, col));
-  }
-}
-
 /// Copies the scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
 template <int Blocks>
 class ScaleByteLoader {
@@ -42,8 +27,13 @@ class ScaleByteLoader {
     } else {
       fill_stages(tile_, ring, [&](int stage) {
         const int block = (stage >> tile_.splits) * Blocks;
-        const bool whole = tile_.group.scale_transport == Transport::async && block + Blocks <= blocks_;
-        whole ? gather_words(ring.slot() + place_, block) : gather_bytes(ring.slot() + place_, block);
+        if (tile_.group.scale_transport == Transport::async && block + Blocks <= blocks_) {
+          gather_words(ring.slot() + place_, block);
+        } else if (block > 0 && block + Blocks + 4 <= blocks_) {
+          gather_shifted(ring.slot() + place_, block);
+        } else {
+          gather_bytes(ring.slot() + place_, block);
+        }
         ring.publish_copies();
       });
     }
@@ -89,12 +79,35 @@ class ScaleByteLoader {
                   [&](int, const std::uint8_t* from, unsigned place) { ptx::copy_async<4>(to + place, from); });
   }
 
-  /// A thread has several loads in flight at once, and they find their bytes in L2.
-  __device__ __forceinline__ void gather_bytes(ptx::Shared to, int block) const {
+  /// Away from the ends of a row, four scales at any address are within two aligned words of that row.
+  __device__ __forceinline__ void gather_shifted(ptx::Shared to, int block) const {
     constexpr int kAhead = 32;
+    constexpr int kStep = kScaleThreads * 4 / Blocks;
+    const int first_row = static_cast<int>(scale_thread() * 4 / Blocks);
+    const int first_block = static_cast<int>(scale_thread() * 4 % Blocks);
+    const std::uint8_t* const start = b_.scales + (block + first_block);
+    std::array<uint3, kTileRows / kStep> words;
+#pragma unroll
+    for (int i = 0; i < kTileRows / kStep; ++i) {
+      const std::uint8_t* from =
+          start + min(tile_.weights.first + first_row + i * kStep, b_.rows - 1) * b_.scale_stride;
+      const auto skipped = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(from) % 4);
+      const auto* aligned = reinterpret_cast<const std::uint32_t*>(from - skipped);
+      words[i] = {aligned[0], aligned[1], 8 * skipped};
+      if (block + kAhead + Blocks < blocks_) ptx::prefetch(from + kAhead);
+    }
+#pragma unroll
+    for (int i = 0; i < kTileRows / kStep; ++i) {
+      const unsigned place = scale_place<Blocks>(first_row, first_block) + scale_place<Blocks>(i * kStep, 0);
+      ptx::store_shared<4>(to + place, __funnelshift_r(words[i].x, words[i].y, words[i].z));
+    }
+  }
+
+  /// A thread has several loads in flight at once.
+  __device__ __forceinline__ void gather_bytes(ptx::Shared to, int block) const {
     constexpr int kAtOnce = 8;
     constexpr int kRows = kAtOnce * kScaleThreads / Blocks;
-    each_piece<4>(0, block + kAhead, [](int, const std::uint8_t* from, unsigned) { ptx::prefetch(from); });
+
 #pragma unroll 1
     for (int row = 0; row < kTileRows; row += kRows) {
       std::array<std::uint32_t, kAtOnce> bytes{};
@@ -128,9 +141,9 @@ class BlockScales {
   int shift_;
 };
 
-/// Copies the FP32 scales of a tile's rows, and those of its tokens: each one's, or one for each box. A thread reads
-/// for one stage in four, so that the threads together use half of each sector that they touch.
-template <bool EachToken>
+/// Copies the FP32 scales of a tile's rows, and if `Tokens`, those of its tokens: each one's, or one for each box. A
+/// thread reads for one stage in four, so that the threads together use half of each sector that they touch.
+template <bool Tokens, bool EachToken>
 __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) {
   constexpr int kAtOnce = 4;
   constexpr int kStep = kScaleThreads / kAtOnce;
@@ -147,7 +160,8 @@ __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) 
     const int row = thread / kAtOnce;
     if (i % kAtOnce == 0) {
       const int stage = tile.first_stage + min(i + thread % kAtOnce, tile.stages - 1);
-      if (!EachToken && of_tokens.exist()) box_scale = *of_tokens.at(within(tile.tokens, row * kFp8Box), stage);
+      if (Tokens && !EachToken && of_tokens.exist())
+        box_scale = *of_tokens.at(within(tile.tokens, row * kFp8Box), stage);
 #pragma unroll
       for (int j = 0; j < kTileRows / kStep && of_rows.exist(); ++j) {
         row_scales[j] = *of_rows.at(within(tile.weights, row + j * kStep), stage);
@@ -158,7 +172,7 @@ __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) 
       const auto store = [&](unsigned place, float scale) {
         ptx::store_shared<4>(ring.slot() + place, bits_as<std::uint32_t>(scale));
       };
-      if (!EachToken) store(token_scale_place(row), box_scale);
+      if (Tokens && !EachToken) store(token_scale_place(row), box_scale);
 #pragma unroll
       for (int j = 0; j < kTileRows / kStep; ++j) store(row_scale_place(row + j * kStep), row_scales[j]);
     }

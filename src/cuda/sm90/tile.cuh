@@ -17,8 +17,11 @@ struct Tile {
   int splits;
   bool waits;
 
-  __device__ Tile(const Params& params, const plan::TileWalk& walk)
-      : group(params.groups[walk.group()]), splits(params.splits), waits(!params.continues_pass) {
+  /// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
+  __device__ Tile(const Params& params, const plan::TileWalk& walk, bool reads_expansion = false)
+      : group(params.groups[walk.group()]),
+        splits(params.splits),
+        waits(!params.continues_pass && (params.exchanged || reads_expansion)) {
     const auto part = [](int index, int size, int total) {
       return Rows{index * size, min(size, total - index * size)};
     };
@@ -34,7 +37,9 @@ struct Tile {
 
   /// Comes before any use of global memory, and as late as it can, so that all else is ready when the wait ends.
   __device__ void wait_for_inputs() const {
-    if (waits) ptx::wait_for_previous_kernel();
+    if (!waits) return;
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
   }
 };
 

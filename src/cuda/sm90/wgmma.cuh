@@ -9,15 +9,13 @@ namespace blockscale::cuda::wgmma {
 
 /// Describes unswizzled 8x8 matrices: those of one octet of rows are `k_stride` bytes apart, and octets `row_stride`.
 __device__ __forceinline__ std::uint64_t descriptor(ptx::Shared start, int k_stride, int row_stride) {
-  return (start & 0x3FFFF) >> 4 | static_cast<std::uint64_t>(k_stride >> 4) << 16 |
-         static_cast<std::uint64_t>(row_stride >> 4) << 32;
+  // Opaque, so that it is made where it is asked for, and not just before it is used.
+  return static_cast<std::uint64_t>(row_stride >> 4) << 32 | ptx::opaque((start & 0x3FFFF) >> 4 | k_stride >> 4 << 16);
 }
 
 /// Describes rows of 128 bytes as TMA swizzles them. They start at a multiple of 1 KB.
 __device__ __forceinline__ std::uint64_t swizzled_descriptor(ptx::Shared start) {
-  const std::uint64_t plain = descriptor(start, 16, 1024);
-  // Opaque, so that it is made where it is asked for, and not just before it is used.
-  return (plain >> 32 | 1U << 30) << 32 | ptx::opaque(static_cast<std::uint32_t>(plain));
+  return descriptor(start, 16, 1024) | std::uint64_t{1} << 62;
 }
 
 __device__ __forceinline__ std::uint64_t advance(std::uint64_t descriptor, int bytes) {

@@ -1,0 +1,68 @@
+// The main loop for fp8_block weights and 16-bit tokens. No 16-bit type holds a code times an FP32 scale, so each stage
+// is summed alone and then added, times its scales. While one warpgroup decodes or adds, the other multiplies.
+#pragma once
+
+#include "cuda/sm90/weight_runs.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace blockscale::cuda::sm90 {
+
+template <Scheme S, int Tokens>
+class BlockScaledLoop {
+ public:
+  Sums<Tokens> sums{};
+
+  __device__ BlockScaledLoop(const Tile& tile, unsigned thread)
+      : stages_(tile.stages), runs_(tile, thread), scale_place_(row_scale_place(OwnedRows(thread).row(0))) {}
+
+  __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) {
+      weights.wait_filled();
+      runs_.read(weights.slot());
+      const auto scale = [&](unsigned i) {
+        return bits_as<float>(ptx::load_shared<4>(weights.slot() + (scale_place_ ^ i * 4)));
+      };
+      const std::array scales{scale(0), scale(1)};
+      runs_.take_scales(stage);
+      std::array<uint4, 8> operands;
+#pragma unroll
+      for (int eighth = 0; eighth < 4; ++eighth) runs_.decode(eighth, &operands[2 * eighth]);
+      wgmma::pin(operands);
+      weights.release();
+      weights.advance();
+
+      Sums<Tokens> part{};
+      multiply(part, operands, tokens);
+#pragma unroll
+      for (int i = 0; i < Tokens / 2; ++i) sums[i] = fmaf(part[i], scales[i / 2 % 2], sums[i]);
+    }
+  }
+
+  [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }
+
+ private:
+  __device__ __forceinline__ static void multiply(Sums<Tokens>& part, const std::array<uint4, 8>& operands,
+                                                  Ring& tokens) {
+    wgmma::pin(part);
+    tokens.wait_filled();
+    const std::uint64_t descriptor = wgmma::descriptor(tokens.slot(), plan::kMatrixBytes, kOctetBytes);
+    wgmma::fence();
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      wgmma::multiply_add<plan::uses_fp16(S), Tokens, kOctetBytes>(
+          part.data(), operands[step], wgmma::advance(descriptor, step * 2 * plan::kMatrixBytes));
+    }
+    wgmma::commit();
+    wgmma::wait<0>();
+    wgmma::pin(part);
+    tokens.release();
+    tokens.advance();
+  }
+
+  int stages_;
+  WeightRuns<DecoderOf<S>> runs_;
+  unsigned scale_place_;
+};
+
+}  // namespace blockscale::cuda::sm90

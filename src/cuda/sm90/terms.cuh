@@ -1,0 +1,81 @@
+// The epilogue's inputs, brought near before a tile's sums are made.
+#pragma once
+
+#include "cuda/sm90/sums.cuh"
+#include "cuda/sm90/tile.cuh"
+
+namespace blockscale::cuda::sm90 {
+
+/// What the epilogue needs for a thread's two weight rows: their operand's global scales, the other's first, alpha and
+/// the bias. They are loaded before the sums are made and first used after, which hides the wait. Four lanes have the
+/// same rows, so each holds only a share.
+class HeldTerms {
+ public:
+  __device__ HeldTerms(const Tile& tile, unsigned thread, bool exchanged) {
+    const Epilogue& epilogue = tile.group.product.epilogue;
+    const Values& own = exchanged ? epilogue.a_scale : epilogue.b_scale;
+    const Values& other = exchanged ? epilogue.b_scale : epilogue.a_scale;
+    const int row = tile.weights.first + min(static_cast<int>(exchanged ? natural_row(thread, thread % 2)
+                                                                        : OwnedRows(thread).row(thread % 2)),
+                                             tile.weights.count - 1);
+    tile.wait_for_inputs();
+    factor_ = thread % 4 < 2 ? bits(own, row) : thread % 4 == 2 ? bits(epilogue.alpha, 0) : bits(other, 0);
+    bias_ = exchanged ? 0 : bits(epilogue.bias, row);
+  }
+
+  [[nodiscard]] __device__ float own_scale(int row) const { return from_lane(bits_as<float>(factor_), row); }
+  [[nodiscard]] __device__ float alpha() const { return from_lane(bits_as<float>(factor_), 2); }
+  [[nodiscard]] __device__ float first_other_scale() const { return from_lane(bits_as<float>(factor_), 3); }
+
+  [[nodiscard]] __device__ float bias(int row, DType dtype) const {
+    const auto half = static_cast<std::uint16_t>(bias_);
+    return from_lane(dtype == DType::float32   ? bits_as<float>(bias_)
+                     : dtype == DType::float16 ? Float16::widen(half)
+                                               : BFloat16::widen(half),
+                     row);
+  }
+
+ private:
+  __device__ static std::uint32_t bits(const Values& values, int index) {
+    if (values.data == nullptr) return bits_as<std::uint32_t>(values.constant);
+    if (values.dtype == DType::float32) return static_cast<const std::uint32_t*>(values.data)[index * values.stride];
+    return static_cast<const std::uint16_t*>(values.data)[index * values.stride];
+  }
+
+  __device__ static float from_lane(float value, int lane) { return __shfl_sync(~0U, value, lane, 4); }
+
+  std::uint32_t factor_;
+  std::uint32_t bias_;
+};
+
+/// The two terms of each of a tile's tokens, in shared memory unless they are uniform: its RowTerms, or where a and b
+/// are exchanged, its ColumnTerms.
+class TokenTerms {
+ public:
+  __device__ TokenTerms(const Tile& tile, ptx::Shared place) : place_(place), uniform_(tile.group.uniform) {}
+
+  /// All multipliers call it, after HeldTerms has waited for the inputs.
+  __device__ __forceinline__ void stage(const Tile& tile, unsigned thread, bool exchanged) const {
+    static_assert(kMultipliers == kMaxTokens);
+    if (uniform_) return;
+    const Epilogue& epilogue = tile.group.product.epilogue;
+    const int token = tile.tokens.first + min(static_cast<int>(thread), tile.tokens.count - 1);
+    const uint2 terms = exchanged ? bits_as<uint2>(epilogue.column(token)) : bits_as<uint2>(epilogue.row(token));
+    ptx::sync_threads<kMultipliers>();  // until the tile before this one is stored
+    ptx::store_shared<4>(place_ + thread * sizeof(terms), terms.x);
+    ptx::store_shared<4>(place_ + thread * sizeof(terms) + 4, terms.y);
+    ptx::sync_threads<kMultipliers>();
+  }
+
+  /// Reads those of an even token and the next. If they are uniform, it leaves `terms` as it is.
+  template <class Terms>
+  __device__ __forceinline__ void read(int token, std::array<Terms, 2>& terms) const {
+    if (!uniform_) terms = bits_as<std::array<Terms, 2>>(ptx::load_shared_16(place_ + token * sizeof(Terms)));
+  }
+
+ private:
+  ptx::Shared place_;
+  bool uniform_;
+};
+
+}  // namespace blockscale::cuda::sm90
