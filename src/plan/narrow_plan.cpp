@@ -17,7 +17,7 @@ std::int64_t cost(std::span<const Product> products, int warps, int multiprocess
     blocks += count;
     total += count * (ceil_div(stage_count(product.b.cols), warps) + kFixed);
   }
-  return ceil_div(blocks, multiprocessors * kResidentBlocks) * total / blocks;
+  return ceil_div(blocks, multiprocessors * kResidentBlocks) * total / std::max<std::int64_t>(blocks, 1);
 }
 
 }  // namespace

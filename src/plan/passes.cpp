@@ -33,7 +33,7 @@ Product split_off(Product& product, std::int32_t rows) {
 Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
   const bool narrow = std::ranges::all_of(products, [&](const Product& p) { return is_narrow(p, options); });
   const auto route = [&](const Product& product) { return route_of(product, narrow); };
-  if (!std::ranges::is_sorted(products, {}, route)) std::ranges::stable_sort(products, {}, route);
+  if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
 
   std::int64_t limit = kPaddingAllowance - kWorkspaceAlignment;
   for (const Product& product : products) limit += std::int64_t{2} * product.a.rows * product.a.cols;

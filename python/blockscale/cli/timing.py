@@ -8,6 +8,8 @@ Calls = Sequence[Callable[[], object]]
 
 GRAPH_CALLS = 12
 REPLAYS = 15
+REST_SECONDS = 0.3
+"""A GPU at its power limit lowers its clock for about this long, which would slow whatever is timed next."""
 CPU_REPEATS = 5
 TURN_SECONDS = 0.2
 """Long enough for the threads of the contender before to stop spinning."""
@@ -26,6 +28,8 @@ def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None
         for call in captured:
             call()
     before_timing()
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     times = []
     for _ in range(REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]

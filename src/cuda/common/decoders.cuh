@@ -54,7 +54,7 @@ __device__ __forceinline__ uint4 bf16_part(uint4 halves, int part) {
 }
 
 template <class Pair>
-__device__ __forceinline__ uint4 times(uint4 values, Pair factor) {
+__device__ __forceinline__ uint4 times(uint4 values, const Pair& factor) {
   return each_pair(values, [&](std::uint32_t v) { return bits_as<std::uint32_t>(__hmul2(bits_as<Pair>(v), factor)); });
 }
 
@@ -102,7 +102,7 @@ struct Nvfp4ToF16 : Nvfp4Decoder {
     return __hmul2(e4m3_pair(bytes), __float2half2_rn(0x1p14F / kNvfp4Shortfall));
   }
 
-  __device__ static uint4 decode(const Codes<4>& codes, Scale scales, int eighth) {
+  __device__ static uint4 decode(const Codes<4>& codes, const Scale& scales, int eighth) {
     const std::uint32_t w = codes[eighth];
     const std::uint32_t even = top_bytes(w << 4, w << 1);
     const std::uint32_t odd = top_bytes(w, w >> 3);
@@ -130,7 +130,7 @@ struct Nvfp4ToBf16 : Nvfp4Decoder {
     return __hmul2(bits_as<Scale>(top_halves(values.x, values.y)), __float2bfloat162_rn(0x1p126F / kNvfp4Shortfall));
   }
 
-  __device__ static uint4 decode(const Codes<4>& codes, Scale scales, int eighth) {
+  __device__ static uint4 decode(const Codes<4>& codes, const Scale& scales, int eighth) {
     return times(place_e2m1(codes[eighth]), eighth < 2 ? __low2bfloat162(scales) : __high2bfloat162(scales));
   }
 };
@@ -157,7 +157,7 @@ inline constexpr std::uint32_t kLargeEnough = 3;  ///< Below this one, E4M3's le
 struct Mxfp4ToBf16 : MxDecoder<4> {
   __device__ explicit Mxfp4ToBf16(Kind /*kind*/) {}
 
-  __device__ static uint4 decode(const Codes<4>& codes, Scale scale, int eighth) {
+  __device__ static uint4 decode(const Codes<4>& codes, const Scale& scale, int eighth) {
     return times(times(place_e2m1(codes[eighth]), bf16_power(126)), scale);
   }
 };
@@ -171,7 +171,7 @@ class Mxfp6ToBf16 : public MxDecoder<Bits> {
         mask_(0x80008000U | 0x7C007C00U >> drop_),
         unplace_(bf16_power(kind == Kind::mxfp6_e2m3 ? 126 : 124)) {}
 
-  [[nodiscard]] __device__ uint4 decode(const Codes<Bits>& codes, __nv_bfloat162 scale, int eighth) const {
+  [[nodiscard]] __device__ uint4 decode(const Codes<Bits>& codes, const __nv_bfloat162& scale, int eighth) const {
     // Each half of `front` has codes 0 and 1 of a group of four, and each half of `back` has codes 2 and 3.
     const int first = eighth * Bits;
     const auto window = [&](int byte) {
@@ -207,7 +207,7 @@ struct E4m3ToBf16 : MxDecoder<8> {
     return byte < kLargeEnough && (any & 0x7F7F7F7FU) != 0 ? kTooLarge : byte;
   }
 
-  __device__ static uint4 decode(const Codes<8>& codes, Scale scale, int eighth) {
+  __device__ static uint4 decode(const Codes<8>& codes, const Scale& scale, int eighth) {
     const auto two = [&](int i) { return __half22float2(e4m3_pair(codes[2 * eighth + i / 4], i / 2 % 2)); };
     const std::array<float2, 4> v{two(0), two(2), two(4), two(6)};
     return times({top_halves(v[0].x, v[2].x), top_halves(v[1].x, v[3].x), top_halves(v[0].y, v[2].y),
@@ -227,7 +227,7 @@ struct E4m3ToF16 {
 
   __device__ static Scale scale(std::uint32_t /*bytes*/) { return {}; }
 
-  __device__ static uint4 decode(const Codes<8>& codes, Scale /*scale*/, int eighth) {
+  __device__ static uint4 decode(const Codes<8>& codes, const Scale& /*scale*/, int eighth) {
     const std::uint32_t even = __byte_perm(codes[2 * eighth], codes[2 * eighth + 1], 0x6240);
     const std::uint32_t odd = __byte_perm(codes[2 * eighth], codes[2 * eighth + 1], 0x7351);
     return bits_as<uint4>(std::array{e4m3_pair(even, 0), e4m3_pair(even, 1), e4m3_pair(odd, 0), e4m3_pair(odd, 1)});
