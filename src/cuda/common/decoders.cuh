@@ -154,11 +154,21 @@ struct MxDecoder {
 inline constexpr std::uint32_t kTooLarge = 247;   ///< With this scale byte, 448 overflows.
 inline constexpr std::uint32_t kLargeEnough = 3;  ///< Below this one, E4M3's least value underflows.
 
+/// A decoder whose placed codes need a multiplication to undo the placing, besides that by the scale.
+template <class Decoder>
+concept Placing = requires(Decoder decoder) { decoder.unplace(); };
+
+/// Up to this scale byte, which real weights seldom pass, BF16 holds the product of those two factors.
+inline constexpr std::uint32_t kFoldable = 128;
+
 struct Mxfp4ToBf16 : MxDecoder<4> {
   __device__ explicit Mxfp4ToBf16(Kind /*kind*/) {}
 
+  __device__ static uint4 place(const Codes<4>& codes, int eighth) { return place_e2m1(codes[eighth]); }
+  __device__ static Scale unplace() { return bf16_power(126); }
+
   __device__ static uint4 decode(const Codes<4>& codes, const Scale& scale, int eighth) {
-    return times(times(place_e2m1(codes[eighth]), bf16_power(126)), scale);
+    return times(times(place(codes, eighth), unplace()), scale);
   }
 };
 
@@ -171,7 +181,13 @@ class Mxfp6ToBf16 : public MxDecoder<Bits> {
         mask_(0x80008000U | 0x7C007C00U >> drop_),
         unplace_(bf16_power(kind == Kind::mxfp6_e2m3 ? 126 : 124)) {}
 
+  [[nodiscard]] __device__ __nv_bfloat162 unplace() const { return unplace_; }
+
   [[nodiscard]] __device__ uint4 decode(const Codes<Bits>& codes, const __nv_bfloat162& scale, int eighth) const {
+    return times(times(place(codes, eighth), unplace_), scale);
+  }
+
+  [[nodiscard]] __device__ uint4 place(const Codes<Bits>& codes, int eighth) const {
     // Each half of `front` has codes 0 and 1 of a group of four, and each half of `back` has codes 2 and 3.
     const int first = eighth * Bits;
     const auto window = [&](int byte) {
@@ -182,12 +198,11 @@ class Mxfp6ToBf16 : public MxDecoder<Bits> {
     constexpr int kBackBit = 2 * Bits % 8;
     const std::uint32_t front = window(0);
     const std::uint32_t back = window(kBackByte);
-    const uint4 placed{place(front, 0), place(back, kBackBit), place(front, Bits), place(back, kBackBit + Bits)};
-    return times(times(placed, unplace_), scale);
+    return {pair(front, 0), pair(back, kBackBit), pair(front, Bits), pair(back, kBackBit + Bits)};
   }
 
  private:
-  [[nodiscard]] __device__ std::uint32_t place(std::uint32_t halves, int at) const {
+  [[nodiscard]] __device__ std::uint32_t pair(std::uint32_t halves, int at) const {
     const std::uint32_t top = halves << (10 - at) & 0xFC00FC00U;
     return (top | top >> drop_) & mask_;
   }

@@ -162,6 +162,11 @@ class Stream {
           sum = fmaf(part[i / 2][t / 2][at], token_scales[t] * scale, sum);
         }
       }
+    } else if constexpr (Placing<Decoder>) {
+      std::uint32_t largest = 0;
+      for (const std::uint32_t byte : loaded.scales) largest = max(largest, byte);
+      const bool folds = __all_sync(~0U, largest <= kFoldable) != 0;
+      folds ? multiply<true>(loaded, &sums[first / 2]) : multiply(loaded, &sums[first / 2]);
     } else {
       multiply(loaded, &sums[first / 2]);
     }
@@ -174,6 +179,18 @@ class Stream {
     return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
   }
 
+  /// With `Folds` a decoder's two factors are one, which gives the same values.
+  template <bool Folds>
+  [[nodiscard]] __device__ __forceinline__ uint4 decode(const Codes<kBits>& codes, const Decoder::Scale& scale,
+                                                        int eighth) const {
+    if constexpr (Folds) {
+      return times(decoder_.place(codes, eighth), __hmul2(scale, decoder_.unplace()));
+    } else {
+      return decoder_.decode(codes, scale, eighth);
+    }
+  }
+
+  template <bool Folds = false>
   __device__ __forceinline__ void multiply(const Batch& loaded, std::array<mma::Sums, Octets>* into) {
     std::array<typename Decoder::Scale, kBatch> scales;
 #pragma unroll
@@ -189,8 +206,8 @@ class Stream {
       for (int o = 0; o < Octets; ++o) tokens[o] = read_tokens(o, eighth);
 #pragma unroll
       for (int i = 0; i < kBatch; i += 2) {
-        const uint4 upper = decoder_.decode(loaded.codes[i], scales[i], eighth);
-        const uint4 lower = decoder_.decode(loaded.codes[i + 1], scales[i + 1], eighth);
+        const uint4 upper = decode<Folds>(loaded.codes[i], scales[i], eighth);
+        const uint4 lower = decode<Folds>(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
         for (int o = 0; o < Octets; ++o) {
           multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens[o], 0) : tokens[o]);
