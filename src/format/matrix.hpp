@@ -60,12 +60,14 @@ struct Matrix {
 
   /// The byte in which an element starts.
   [[nodiscard]] BLOCKSCALE_INLINE const std::uint8_t* code_at(std::int64_t row, std::int64_t col) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): null only in a matrix that has no elements
     return codes + (tiled ? Tiled::offset(row, col, cols, bits) : row * code_stride + col * bits / 8);
   }
 
   /// For the kinds that have scales.
   [[nodiscard]] BLOCKSCALE_INLINE const std::uint8_t* scale_at(std::int64_t row, std::int64_t col) const {
     if (kind == Kind::fp8_block) {
+      // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): null only in a matrix that has no elements
       return scales + (shared_scales ? row / 128 : row) * scale_stride + col / Fp8Block::kBlock * sizeof(float);
     }
     const int shift = kind == Kind::nvfp4 ? 4 : 5;
