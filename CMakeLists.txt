@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(blockscale VERSION 0.2.0 LANGUAGES C CXX)
+project(blockscale VERSION 0.3.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_PYTHON "Build the Python package's library in place of the C++ one" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests and examples" OFF)
@@ -44,6 +44,7 @@ add_library(blockscale_objects OBJECT
   src/plan/passes.cpp
   src/plan/prepared.cpp
   src/plan/route.cpp
+  src/plan/routed_plan.cpp
   src/plan/schedule.cpp
   src/plan/sm90_plan.cpp
   src/plan/validate.cpp

@@ -4,6 +4,7 @@
 #include "blockscale/convert.hpp"
 #include "blockscale/device.hpp"
 #include "blockscale/gemm.hpp"
+#include "blockscale/moe.hpp"
 #include "blockscale/prepare.hpp"
 #include "blockscale/quantize.hpp"
 #include "blockscale/types.hpp"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "blockscale/types.hpp"
+#include "blockscale/quantize.hpp"
 
 namespace blockscale {
 
@@ -14,6 +14,26 @@ struct VectorView {
   DType dtype = DType::float32;
   std::int64_t stride = 1;
   std::int64_t batch_stride = 0;
+};
+
+/// How a product quantizes `dense_a` before it multiplies, with the bits that `quantize` gives.
+struct Quantization {
+  Format format = Format::mxfp8;
+  Rule rule = Rule::automatic;
+  /// By default rows stay independent: `row` for NVFP4 and fp8, and none for the others.
+  std::optional<GlobalScaleMode> global_scale = std::nullopt;
+  Factor given = {};
+  std::int32_t block_rows = 0;  ///< For fp8_block: 1 or 128. Zero means 1.
+};
+
+/// A result that is rounded to BF16 and then quantized, with the bits that `quantize` gives.
+struct QuantizedResult {
+  /// MXFP8, MXFP4 or NVFP4, of the result's shape, or [M, batches * N] for its batches side by side.
+  /// The padding of interleaved scales is left as it is.
+  QuantizedOutput out = {};
+  Rule rule = Rule::automatic;
+  GlobalScaleMode global_scale = GlobalScaleMode::given;  ///< Or `inverse`. Only NVFP4 has one.
+  Factor given = {};
 };
 
 /// One product, out = alpha * a * transpose(b), with a [M, K], b [N, K] and out [M, N], for each batch.
@@ -28,6 +48,10 @@ struct Group {
   std::optional<DenseView> dense_a = std::nullopt;
   VectorView bias = {};       ///< N values.
   VectorView row_scale = {};  ///< M values.
+  /// How `dense_a` is read. Rotated values are quantized from FP32, or else rounded to their own type.
+  InputOptions input = {};
+  std::optional<Quantization> quantize_a = std::nullopt;
+  std::optional<QuantizedResult> quantized_out = std::nullopt;  ///< In place of `out`.
 };
 
 /// A GPU tile: rows of b by rows of a. Zero leaves a size to the planner.

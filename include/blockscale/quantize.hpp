@@ -1,6 +1,8 @@
 // Conversions between dense and block-scaled matrices. The CPU and every GPU give the same bits.
 #pragma once
 
+#include <optional>
+
 #include "blockscale/types.hpp"
 
 namespace blockscale {
@@ -28,12 +30,29 @@ enum class GlobalScaleMode : std::int32_t {
   inverse,  ///< `QuantizeOptions::given`, which multiplies the input. Its FP32 reciprocal is stored.
 };
 
+/// Undoes a rotary embedding. Each head ends in as many values as the cache has columns. Neighbours x0, x1 among them
+/// become x0 * cos + x1 * sin and x1 * cos - x0 * sin in FP32, or NaN if the row's position is outside the cache.
+struct InverseRope {
+  IndexView positions = {};   ///< One for each row. They serve all batches.
+  DenseView cache = {};       ///< A row for each position: cosines, then as many sines. A multiple of 16 in all.
+  std::int64_t head_dim = 0;  ///< A multiple of 16 that divides K.
+};
+
+/// How unquantized values are read.
+struct InputOptions {
+  /// If not 0, a multiple of 16 that divides K: each row lies in pieces of this many elements, `span_stride` apart.
+  std::int64_t span = 0;
+  std::int64_t span_stride = 0;
+  std::optional<InverseRope> rope = std::nullopt;
+};
+
 struct QuantizeOptions {
   Rule rule = Rule::automatic;
   GlobalScaleMode global_scale = GlobalScaleMode::tensor;
   Factor given = {};
   /// The valid rows of each batch, on the device, or null for all. Other rows are never read, and come out as zeros.
   const std::int32_t* counts = nullptr;
+  InputOptions input = {};
 };
 
 /// Writes the codes, the scales (padding as zeros) and the global scale of `x`.

@@ -92,6 +92,13 @@ struct BasicDenseView {
 using DenseView = BasicDenseView<const void>;
 using DenseOutput = BasicDenseView<void>;
 
+/// Integers on the device, such as positions or expert ids.
+struct IndexView {
+  const void* data = nullptr;
+  bool is_int64 = false;    ///< Or else int32.
+  std::int64_t stride = 1;  ///< From one row's to the next, in items.
+};
+
 /// Quantized matrices. An element stands for code * block scale * global scale.
 template <class Byte, class GlobalScale>
 struct BasicQuantizedView {

@@ -28,6 +28,8 @@ void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOpti
   refuse_device(context.device);
 }
 
+void routed_gemm(const plan::RoutedPlan& /*plan*/, const Context& context) { refuse_device(context.device); }
+
 void quantize(const Quantizer& /*quantizer*/, const Context& context) { refuse_device(context.device); }
 
 void sweep(const Sweep& /*any*/, const Context& context) { refuse_device(context.device); }

@@ -6,6 +6,7 @@
 #include "blockscale/gemm.hpp"
 #include "format/sweeps.hpp"
 #include "plan/passes.hpp"
+#include "plan/routed_plan.hpp"
 
 namespace blockscale::cuda {
 
@@ -26,6 +27,9 @@ void init(int device);
 
 /// The context's workspace is large enough.
 void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options);
+
+/// Likewise.
+void routed_gemm(const plan::RoutedPlan& plan, const Context& context);
 
 /// Its input is not empty.
 void quantize(const Quantizer& quantizer, const Context& context);

@@ -1,24 +1,10 @@
 // From a finished sum to an element of the output. Every back end uses this, so equal sums give equal bits.
 #pragma once
 
-#include "format/dense.hpp"
+#include "format/gate.hpp"
+#include "format/requantizer.hpp"
 
 namespace blockscale {
-
-/// A value for each row, or each column, of one output.
-struct Values {
-  const void* data;  ///< If null, each is `constant`.
-  std::int64_t stride;
-  float constant;
-  DType dtype;
-
-  [[nodiscard]] BLOCKSCALE_INLINE float operator[](std::int64_t index) const {
-    if (data == nullptr) return constant;
-    if (dtype == DType::float32) return static_cast<const float*>(data)[index * stride];
-    const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index * stride];
-    return dtype == DType::float16 ? Float16::widen(bits) : BFloat16::widen(bits);
-  }
-};
 
 /// What a column of the output shares.
 struct ColumnTerms {
@@ -32,18 +18,38 @@ struct RowTerms {
   float scale;
 };
 
+/// What becomes of the rounded results.
+enum class Ending : std::uint8_t {
+  plain,      ///< Each is stored.
+  gated,      ///< Each pair of columns gives one of the output.
+  quantized,  ///< They are BF16, and the output is their codes.
+};
+
 struct Epilogue {
   void* out;
-  std::int64_t stride;  ///< In elements.
+  std::int64_t stride;  ///< In elements, or for codes in bytes.
   DType dtype;
   Values alpha;
   Values a_scale;
   Values b_scale;
   Values bias;  ///< -0 if there is none, which changes no sum.
   Values row_scale;
+  Ending ending = Ending::plain;
+  Gate gate = {};
+  Requantizer requantizer = {};
 
-  [[nodiscard]] BLOCKSCALE_INLINE ColumnTerms column(std::int64_t n) const { return {alpha[0] * b_scale[n], bias[n]}; }
+  [[nodiscard]] BLOCKSCALE_INLINE ColumnTerms column(std::int64_t n) const {
+    return {alpha[0] * b_scale[gate.row_of_b(n)], bias[gate.row_of_b(n)]};
+  }
   [[nodiscard]] BLOCKSCALE_INLINE RowTerms row(std::int64_t m) const { return {a_scale[m], row_scale[m]}; }
+
+  /// Leaves out the first rows, a multiple of 128 if the output has interleaved scales.
+  void skip_rows(std::int64_t rows) {
+    out = static_cast<std::byte*>(out) + rows * stride * (ending == Ending::quantized ? 1 : element_bytes(dtype));
+    a_scale.skip(rows);
+    row_scale.skip(rows);
+    if (ending == Ending::quantized) requantizer.skip_rows(rows);
+  }
 
   /// The result before its first rounding.
   BLOCKSCALE_INLINE static float scaled(float sum, const ColumnTerms& column, float row_factor) {
@@ -56,6 +62,21 @@ struct Epilogue {
     return row_scale.data == nullptr ? rounded : Out::narrow(Out::widen(rounded) * row.scale);
   }
 
+  /// For the endings that are not plain, whose N is a multiple of 16: stores the finished results from column n on.
+  /// `block_amax` is given their largest magnitude if they are half of a block, and returns that of both halves.
+  template <class Out, class BlockAmax>
+  BLOCKSCALE_INLINE void store_run(std::int64_t m, std::int64_t n, const RunBits<Out>& results,
+                                   BlockAmax block_amax) const {
+    if (ending == Ending::gated) {
+      store_item(static_cast<Out::Bits*>(out) + m * stride + n / 2, gate.apply<Out>(results));
+    } else if constexpr (std::is_same_v<Out, BFloat16>) {
+      const float amax = run_amax<Out>(results);
+      requantizer.store(static_cast<std::uint8_t*>(out) + m * stride, m, n, widen_run<Out>(results),
+                        requantizer.format == Format::nvfp4 ? amax : block_amax(amax));
+    }
+  }
+
+  /// For the plain ending, like the next.
   BLOCKSCALE_INLINE void store(std::int64_t m, std::int64_t n, float sum, const ColumnTerms& column,
                                const RowTerms& row) const {
     with_dtype(dtype,

@@ -8,11 +8,6 @@
 namespace blockscale::plan {
 namespace {
 
-void skip(Values& values, std::int64_t rows) {
-  if (values.data == nullptr) return;
-  values.data = static_cast<const std::byte*>(values.data) + rows * values.stride * element_bytes(values.dtype);
-}
-
 /// Removes the first rows of a product, a multiple of 128 if they have scales, and returns them as a product.
 Product split_off(Product& product, std::int32_t rows) {
   Product head = product;
@@ -21,10 +16,7 @@ Product split_off(Product& product, std::int32_t rows) {
   a.codes = a.code_at(rows, 0);
   if (a.scales != nullptr) a.scales = a.scale_at(rows, 0);
   a.rows -= rows;
-  Epilogue& epilogue = product.epilogue;
-  epilogue.out = static_cast<std::byte*>(epilogue.out) + rows * epilogue.stride * element_bytes(epilogue.dtype);
-  skip(epilogue.a_scale, rows);
-  skip(epilogue.row_scale, rows);
+  product.epilogue.skip_rows(rows);
   return head;
 }
 
@@ -45,7 +37,7 @@ Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
     const Route way = route(products[i]);
     if (expanded_bytes(products[i].a, way) > limit) {
       Matrix band = products[i].a;
-      band.rows = is_dense(band.kind) ? kOctet : Interleaved::kRows;
+      band.rows = is_dense(band.kind) && !products[i].epilogue.requantizer.interleaved ? kOctet : Interleaved::kRows;
       const auto rows = static_cast<std::int32_t>(limit / expanded_bytes(band, way) * band.rows);
       if (rows > 0) {
         const Product head = split_off(products[i], rows);
@@ -63,6 +55,16 @@ Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
   }
   result.products = std::move(products);
   return result;
+}
+
+std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
+                                           const GemmOptions& options) {
+  if (format != Format::mxfp8 || rule == Rule::global || products.empty()) return std::nullopt;
+  const std::optional<Route> route = quantizing_route(products[0], input, options);
+  const auto has_route = [&](const Product& product) { return quantizing_route(product, input, options) == route; };
+  if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;
+  const Passes::Pass pass{*route, 0, products.size()};
+  return Passes{std::move(products), {pass}, 0, QuantizingInput{input, rule}};
 }
 
 std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options) {

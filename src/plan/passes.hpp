@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "format/input.hpp"
 #include "plan/backend.hpp"
 #include "plan/expansion.hpp"
 
@@ -23,6 +24,7 @@ struct Passes {
   std::vector<Product> products;
   std::vector<Pass> passes;
   std::size_t workspace_bytes = 0;
+  std::optional<QuantizingInput> quantizing;  ///< If the narrow kernel quantizes every product's a as it reads it.
 
   [[nodiscard]] std::span<const Product> products_of(const Pass& pass) const {
     return std::span(products).subspan(pass.begin, pass.end - pass.begin);
@@ -31,6 +33,11 @@ struct Passes {
 
 /// No product has an empty output.
 Passes plan_passes(std::vector<Product> products, const GemmOptions& options);
+
+/// The same for one launch that also quantizes a, which is unquantized in each product. Nothing, if that is not
+/// possible or would be slower than quantizing first.
+std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
+                                           const GemmOptions& options);
 
 /// The kernels and tiles, as text for a person.
 std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options);

@@ -1,6 +1,7 @@
 // Which GPU kernel computes a product, and in what form its tokens (rows of a) reach that kernel.
 #pragma once
 
+#include "format/input.hpp"
 #include "format/product.hpp"
 
 namespace blockscale::plan {
@@ -65,6 +66,9 @@ bool is_narrow(const Product& product, const GemmOptions& options);
 
 /// `narrow` says that every product of the call may use that kernel.
 Route route_of(const Product& product, bool narrow);
+
+/// The route on which the narrow kernel itself quantizes a to MXFP8, if it can.
+std::optional<Route> quantizing_route(const Product& product, const Input& input, const GemmOptions& options);
 
 std::string_view describe(Scheme scheme);
 

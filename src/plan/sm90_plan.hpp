@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string>
 
+#include "format/divisor.hpp"
 #include "plan/backend.hpp"
-#include "plan/divisor.hpp"
 #include "plan/expansion.hpp"
 #include "plan/schedule.hpp"
 

@@ -3,7 +3,7 @@
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/repair.cuh"
 #include "cuda/common/runtime.hpp"
-#include "plan/divisor.hpp"
+#include "format/divisor.hpp"
 #include "plan/schedule.hpp"
 
 namespace blockscale::cuda {
@@ -21,7 +21,7 @@ struct Source {
   Matrix a;
   std::byte* to;
   std::uint32_t stages;
-  plan::Divisor by_stages;
+  Divisor by_stages;
   std::uint32_t first_task;
   std::uint32_t first_inspection;  ///< The tasks from this one on each make the flag of a row.
   bool aligned;
@@ -186,7 +186,7 @@ void expand(std::span<const Product> products, const plan::Route& route, std::by
         params.sources[g] = {a,
                              to,
                              stages,
-                             plan::Divisor::of(stages),
+                             Divisor::of(stages),
                              tasks,
                              tasks + stages * octets,
                              rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16)};

@@ -5,7 +5,7 @@
 
 #include "format/portable.hpp"
 
-namespace blockscale::plan {
+namespace blockscale {
 
 /// For numbers below 2^31.
 struct Divisor {
@@ -22,4 +22,4 @@ struct Divisor {
   }
 };
 
-}  // namespace blockscale::plan
+}  // namespace blockscale
