@@ -6,12 +6,14 @@ from blockscale._prepare import Prepared, prepare
 from blockscale._products import explain_gemm, explain_grouped_gemm, gemm, grouped_gemm
 from blockscale._qtensor import QTensor
 from blockscale._quantize import convert, dequantize, quantize
+from blockscale._shards import concatenate, split, stack
 
 __all__ = [
     "Device",
     "Prepared",
     "QTensor",
     "built_backends",
+    "concatenate",
     "convert",
     "dequantize",
     "devices",
@@ -22,5 +24,7 @@ __all__ = [
     "init",
     "prepare",
     "quantize",
+    "split",
+    "stack",
 ]
 __version__: str = str(_library.version())
