@@ -2,6 +2,7 @@
 
 from blockscale._devices import Device, built_backends, devices, init
 from blockscale._library import library as _library
+from blockscale._load import load
 from blockscale._prepare import Prepared, prepare
 from blockscale._products import explain_gemm, explain_grouped_gemm, gemm, grouped_gemm
 from blockscale._qtensor import QTensor
@@ -22,6 +23,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "init",
+    "load",
     "prepare",
     "quantize",
     "split",

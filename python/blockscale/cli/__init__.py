@@ -7,6 +7,7 @@ import typer
 from blockscale.cli.bench import bench
 from blockscale.cli.demo import demo
 from blockscale.cli.info import info
+from blockscale.cli.quantize import quantize
 from blockscale.cli.selftest import selftest
 
 app = typer.Typer(
@@ -15,12 +16,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (info, demo, selftest, bench):
+for command in (info, demo, selftest, bench, quantize):
     app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="blockscale")
-    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError, ModuleNotFoundError) as error:
         sys.exit(f"blockscale: {error}")
