@@ -28,11 +28,13 @@ add_library(blockscale_objects OBJECT
   src/api/gemm.cpp
   src/api/prepare.cpp
   src/api/quantize.cpp
+  src/api/staging.cpp
   src/api/types.cpp
   src/cpu/avx2/blocked.cpp
   src/cpu/avx2/decode.cpp
   src/cpu/avx2/store.cpp
   src/cpu/avx2/streaming.cpp
+  src/cpu/endings.cpp
   src/cpu/gemm.cpp
   src/cpu/overflow.cpp
   src/cpu/parallel.cpp

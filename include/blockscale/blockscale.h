@@ -86,6 +86,40 @@ typedef struct {
 } bs_quantized;
 
 typedef struct {
+  const void* data;
+  int32_t is_int64; /* or else int32 */
+  int64_t stride;   /* 1 if they are adjacent */
+} bs_indices;
+
+typedef struct {
+  bs_indices positions;
+  bs_dense cache;
+  int64_t head_dim;
+} bs_inverse_rope;
+
+typedef struct {
+  int64_t span;
+  int64_t span_stride;
+  const bs_inverse_rope* rope; /* or null */
+} bs_input_options;
+
+typedef struct {
+  int32_t format;
+  int32_t rule;
+  int32_t has_global_scale; /* if not, the format's default */
+  int32_t global_scale;     /* BS_SCALE_... */
+  bs_factor given;
+  int32_t block_rows;
+} bs_quantization;
+
+typedef struct {
+  bs_quantized out;
+  int32_t rule;
+  int32_t inverse; /* whether `given` multiplies the input, as with BS_SCALE_INVERSE */
+  bs_factor given;
+} bs_quantized_result;
+
+typedef struct {
   bs_quantized a;
   bs_quantized b;
   bs_dense out;
@@ -93,6 +127,9 @@ typedef struct {
   const bs_dense* dense_a; /* if not null, it takes the place of `a`, which stays zero */
   bs_vector bias;
   bs_vector row_scale;
+  bs_input_options input;
+  const bs_quantization* quantize_a;        /* or null */
+  const bs_quantized_result* quantized_out; /* if not null, it takes the place of `out`, which stays zero */
 } bs_group;
 
 typedef struct {
@@ -119,6 +156,7 @@ typedef struct {
   int32_t global_scale;
   bs_factor given;
   const int32_t* counts;
+  bs_input_options input;
 } bs_quantize_options;
 
 /* NOLINTEND(modernize-use-using) */

@@ -18,6 +18,23 @@ VectorView vector_of(const bs_vector& from) {
   return {from.values.data, static_cast<DType>(from.dtype), from.values.row_stride, from.values.batch_stride};
 }
 
+std::optional<Quantization> quantization_of(const bs_quantization* from) {
+  if (from == nullptr) return std::nullopt;
+  if (from->has_global_scale == 0 && from->global_scale != 0) {
+    refuse("quantize_a has global_scale ", from->global_scale, "; expected has_global_scale to be set");
+  }
+  const auto mode = static_cast<GlobalScaleMode>(from->global_scale);
+  return Quantization{static_cast<Format>(from->format), static_cast<Rule>(from->rule),
+                      from->has_global_scale != 0 ? std::optional(mode) : std::nullopt, convert(from->given),
+                      from->block_rows};
+}
+
+std::optional<QuantizedResult> result_of(const bs_quantized_result* from) {
+  if (from == nullptr) return std::nullopt;
+  return QuantizedResult{output_of(from->out), static_cast<Rule>(from->rule),
+                         from->inverse != 0 ? GlobalScaleMode::inverse : GlobalScaleMode::given, convert(from->given)};
+}
+
 Group group_of(const bs_group& from) {
   return {convert(from.a),
           convert(from.b),
@@ -25,7 +42,10 @@ Group group_of(const bs_group& from) {
           convert(from.alpha),
           from.dense_a == nullptr ? std::nullopt : std::optional(dense<const void>(*from.dense_a)),
           vector_of(from.bias),
-          vector_of(from.row_scale)};
+          vector_of(from.row_scale),
+          convert(from.input),
+          quantization_of(from.quantize_a),
+          result_of(from.quantized_out)};
 }
 
 std::vector<Group> groups_of(const bs_group* from, std::size_t count) {

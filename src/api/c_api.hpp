@@ -65,6 +65,20 @@ inline QuantizedView convert(const bs_quantized& from) {
   return quantized<const std::uint8_t>(from, convert(from.global_scale));
 }
 
+inline QuantizedOutput output_of(const bs_quantized& to) {
+  return quantized<std::uint8_t>(to, rows<float>(to.global_scale.array));
+}
+
+inline IndexView convert(const bs_indices& from) { return {from.data, from.is_int64 != 0, from.stride}; }
+
+inline InputOptions convert(const bs_input_options& from) {
+  InputOptions input{from.span, from.span_stride};
+  if (const bs_inverse_rope* rope = from.rope) {
+    input.rope = {convert(rope->positions), dense<const void>(rope->cache), rope->head_dim};
+  }
+  return input;
+}
+
 inline Context convert(const bs_context* from) {
   if (from == nullptr) return {};
   return {from->device, from->stream, {static_cast<std::byte*>(from->workspace), from->workspace_bytes}};

@@ -12,12 +12,7 @@ static_assert(BS_RULE_POW2 == static_cast<int>(Rule::pow2) &&
 QuantizeOptions options_of(const bs_quantize_options* from) {
   if (from == nullptr) return {};
   return {static_cast<Rule>(from->rule), static_cast<GlobalScaleMode>(from->global_scale), convert(from->given),
-          from->counts};
-}
-
-QuantizedOutput output_of(const bs_quantized* out) {
-  const bs_quantized& to = required(out, "out");
-  return quantized<std::uint8_t>(to, rows<float>(to.global_scale.array));
+          from->counts, convert(from->input)};
 }
 
 template <class T>
@@ -39,8 +34,10 @@ bs_quantized struct_of(const QuantizedView& q) {
 
 bs_status bs_quantize(const bs_dense* x, const bs_quantized* out, const bs_context* context,
                       const bs_quantize_options* options) {
-  return guarded(
-      [&] { quantize(dense<const void>(required(x, "x")), output_of(out), convert(context), options_of(options)); });
+  return guarded([&] {
+    quantize(dense<const void>(required(x, "x")), output_of(required(out, "out")), convert(context),
+             options_of(options));
+  });
 }
 
 bs_status bs_quantize_workspace(bs_shape shape, const bs_quantize_options* options, size_t* bytes) {
@@ -52,7 +49,7 @@ bs_status bs_dequantize(const bs_quantized* q, const bs_dense* out, const bs_con
 }
 
 bs_status bs_convert(const bs_quantized* q, const bs_quantized* out, const bs_context* context) {
-  return guarded([&] { convert(convert(required(q, "q")), output_of(out), convert(context)); });
+  return guarded([&] { convert(convert(required(q, "q")), output_of(required(out, "out")), convert(context)); });
 }
 
 bs_status bs_convert_workspace(const bs_quantized* q, int32_t format, size_t* bytes) {

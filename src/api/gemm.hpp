@@ -1,10 +1,14 @@
 // A product that has been checked and planned, for callers that size the workspace and run it in one go.
 #pragma once
 
-#include "blockscale/gemm.hpp"
+#include "api/staging.hpp"
+#include "format/sweeps.hpp"
 #include "plan/passes.hpp"
 
 namespace blockscale {
+
+/// What is left to do for a quantized result that has no elements.
+std::optional<CopyGlobalScale> scale_of_empty_result(const Group& group);
 
 class GroupedGemm {
  public:
@@ -13,7 +17,9 @@ class GroupedGemm {
   /// Its errors name `a`, not `a[0]`.
   GroupedGemm(const Group& product, int device, const GemmOptions& options);
 
-  [[nodiscard]] std::size_t workspace_bytes() const { return passes_.workspace_bytes; }
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return (staging_ ? staging_->workspace_bytes() : 0) + passes_.workspace_bytes;
+  }
   [[nodiscard]] std::string explain() const;
 
   /// The context's device is the constructor's.
@@ -21,11 +27,16 @@ class GroupedGemm {
 
  private:
   void choose_plan(std::span<const Group> groups);
+  [[nodiscard]] std::optional<plan::Passes> quantizing_pass(std::span<const Group> groups) const;
+  [[nodiscard]] plan::Passes passes_of(std::span<const Group> groups) const;
+  void launch(const plan::Passes& passes, const Context& context) const;
 
   int device_;
   Backend backend_ = Backend::automatic;
   GemmOptions options_;
-  plan::Passes passes_;  ///< On the CPU, only its products.
+  plan::Passes passes_;             ///< On the CPU, only its products.
+  std::optional<Staging> staging_;  ///< If there is one, the passes are planned again when its addresses are known.
+  std::vector<CopyGlobalScale> empty_results_;
 };
 
 }  // namespace blockscale

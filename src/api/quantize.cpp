@@ -23,17 +23,20 @@ std::size_t quantize_workspace(const Shape& shape, const QuantizeOptions& option
   return options.global_scale == GlobalScaleMode::tensor ? shape.batches * sizeof(float) : 0;
 }
 
-void quantize(const DenseView& x, const QuantizedOutput& out, const Context& context, const QuantizeOptions& options) {
-  const QuantizeOptions filled = plan::validate_quantize(x, out, context, options);
-  const Quantizer quantizer{x, Destination(out), filled, reinterpret_cast<std::uint32_t*>(context.workspace.data())};
-  require_support(context.device);
-  if (plan::is_empty(x.shape)) {
-    sweep(scales_of_nothing(out, filled), context);
+void quantize_checked(const Quantizer& quantizer, const Context& context) {
+  if (plan::is_empty(quantizer.x.shape)) {
+    sweep(scales_of_nothing(quantizer.out, quantizer.options), context);
   } else if (context.device == kCpu) {
     cpu::quantize(quantizer);
   } else {
     cuda::quantize(quantizer, context);
   }
+}
+
+void quantize(const DenseView& x, const QuantizedOutput& out, const Context& context, const QuantizeOptions& options) {
+  const QuantizeOptions filled = plan::validate_quantize(x, out, context, options);
+  require_support(context.device);
+  quantize_checked({x, Destination(out), filled, reinterpret_cast<std::uint32_t*>(context.workspace.data())}, context);
 }
 
 void dequantize(const QuantizedView& q, const DenseOutput& out, const Context& context) {

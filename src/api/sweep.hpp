@@ -14,4 +14,7 @@ inline void sweep(const Sweep& pass, const Context& context) {
   }
 }
 
+/// Its input may be empty.
+void quantize_checked(const Quantizer& quantizer, const Context& context);
+
 }  // namespace blockscale

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "cpu/avx2/kernels.hpp"
+#include "cpu/endings.hpp"
 #include "cpu/overflow.hpp"
 #include "cpu/parallel.hpp"
 
@@ -37,22 +38,21 @@ double fair_share(std::span<const Product> products) {
 /// Halves the longer side, as that repeats the least decoding. The streaming kernel's rows are never cut, because its
 /// order of summation depends on their number.
 TileSize tile_size(const Product& product, double share) {
+  const int step = product.epilogue.ending == Ending::quantized ? Mx<E4M3>::kBlock : avx2::kPanel;
   TileSize size{std::min(product.a.rows, avx2::kBlockedTile.rows),
-                std::min(round_up(product.b.rows, avx2::kPanel), avx2::kBlockedTile.columns)};
-  static_assert(avx2::kStreamingTile.rows <= avx2::kPanel);
-  while (work_of(product, size) > share && std::max(size.rows, size.columns) > avx2::kPanel) {
+                std::min(round_up(product.b.rows, step), avx2::kBlockedTile.columns)};
+  static_assert(avx2::kStreamingTile.rows <= avx2::kPanel && avx2::kPanel == kRunLength);
+  while (work_of(product, size) > share && std::max(size.rows, size.columns) > step) {
     if (size.rows > size.columns) {
       size.rows = ceil_div(size.rows, 2);
     } else {
-      size.columns = round_up(size.columns / 2, avx2::kPanel);
+      size.columns = round_up(size.columns / 2, step);
     }
   }
   return size;
 }
 
-void compute(const Tile& tile, bool batch_invariant) {
-  thread_local const auto owner = std::make_unique<Sums>();
-  float* const sums = owner->values.data();
+void find_sums(const Tile& tile, float* sums, bool batch_invariant) {
   for (std::int64_t r = 0; r < tile.rows; ++r) {
     std::fill_n(sums + r * avx2::kSumStride, round_up(tile.columns, avx2::kPanel), 0.0F);
   }
@@ -62,7 +62,17 @@ void compute(const Tile& tile, bool batch_invariant) {
     avx2::add_blocked(tile, sums);
   }
   redo_overflows(tile, sums, avx2::kSumStride);
-  avx2::store_sums(tile, sums);
+}
+
+void compute(const Tile& tile, bool batch_invariant) {
+  thread_local const auto owner = std::make_unique<Sums>();
+  float* const sums = owner->values.data();
+  for_each_part(tile, [&](const Tile& part, int first) { find_sums(part, sums + first, batch_invariant); });
+  if (tile.product.epilogue.ending == Ending::plain) {
+    avx2::store_sums(tile, sums);
+  } else {
+    store_runs(tile, sums, avx2::kSumStride);
+  }
 }
 
 /// Not every compiler's __builtin_cpu_supports knows it.

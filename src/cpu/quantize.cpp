@@ -25,6 +25,7 @@ struct Region {
 };
 
 RunValues read(const Quantizer& quantizer, std::int64_t batch, int row, int run) {
+  if (!quantizer.input.is_plain()) return quantizer.read(batch, row, run);
   RunValues values;
   with_dtype(quantizer.x.dtype, [&]<class In>(In) {
     values = widen_run<In>(load_item<RunBits<In>>(quantizer.source<In>(batch, row, run)));

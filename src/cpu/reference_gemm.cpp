@@ -2,15 +2,24 @@
 #include "cpu/reference_gemm.hpp"
 
 #include "cpu/cpu.hpp"
+#include "cpu/endings.hpp"
 
 namespace blockscale::cpu {
 namespace {
 
 void compute(const Tile& tile) {
-  const ReferenceSums sums = reference_sums(tile);
+  std::array<float, std::size_t{kReferenceTile} * kReferenceTile> sums{};
+  for_each_part(tile, [&](const Tile& part, int first) {
+    const ReferenceSums exact = reference_sums(part);
+    for (int r = 0; r < part.rows; ++r) {
+      for (int c = 0; c < part.columns; ++c) sums[r * kReferenceTile + first + c] = static_cast<float>(exact[r][c]);
+    }
+  });
+  const Epilogue& epilogue = tile.product.epilogue;
+  if (epilogue.ending != Ending::plain) return store_runs(tile, sums.data(), kReferenceTile);
   for (int r = 0; r < tile.rows; ++r) {
     for (int c = 0; c < tile.columns; ++c) {
-      tile.product.epilogue.store(tile.first_row + r, tile.first_column + c, static_cast<float>(sums[r][c]));
+      epilogue.store(tile.first_row + r, tile.first_column + c, sums[r * kReferenceTile + c]);
     }
   }
 }

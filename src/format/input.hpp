@@ -24,7 +24,7 @@ struct Input {
 
   static Input of(const InputOptions& options) {
     Input input;
-    if (options.span != 0) {
+    if (options.span != 0 && options.span_stride != options.span) {
       input.span_stride = options.span_stride;
       input.by_span = Divisor::of(input.span = static_cast<std::int32_t>(options.span));
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format/fp8_rules.hpp"
+#include "format/input.hpp"
 #include "format/mx_rules.hpp"
 #include "format/nvfp4_rules.hpp"
 #include "format/output.hpp"
@@ -36,6 +37,7 @@ struct Quantizer {
   Destination out;
   QuantizeOptions options;  ///< With the format's defaults filled in. Having no global scale is being given 1.
   std::uint32_t* amax;      ///< The workspace: the bits of each batch's largest finite magnitude.
+  Input input = Input::of(options.input);
 
   [[nodiscard]] BLOCKSCALE_INLINE bool by_tensor() const { return options.global_scale == GlobalScaleMode::tensor; }
   [[nodiscard]] BLOCKSCALE_INLINE bool by_row() const { return options.global_scale == GlobalScaleMode::row; }
@@ -46,9 +48,15 @@ struct Quantizer {
     return options.counts == nullptr ? out.filled.rows : std::min(options.counts[batch], out.filled.rows);
   }
 
+  /// If the input is plain.
   template <class In>
   [[nodiscard]] BLOCKSCALE_INLINE const In::Bits* source(std::int64_t batch, int row, int run) const {
     return row_of<const typename In::Bits>(x, row, batch) + run * kRunLength;
+  }
+
+  /// For any input.
+  [[nodiscard]] BLOCKSCALE_INLINE RunValues read(std::int64_t batch, int row, int run) const {
+    return input.read(matrix_of(x, batch), row, run * kRunLength);
   }
 
   /// Of a row that exists. `found` is the amax of its tensor, or its own, if the scale is derived from one.

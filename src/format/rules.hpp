@@ -24,6 +24,12 @@ struct GlobalScale {
   BLOCKSCALE_INLINE static GlobalScale from_inverse(float inverse) { return {inverse, 1.0F / inverse}; }
 };
 
+/// Replaces `automatic` by the format's default. That of MX with a global scale is Rule::global instead.
+constexpr Rule resolved(Rule rule, Format format) {
+  if (rule != Rule::automatic || format == Format::fp8 || format == Format::fp8_block) return rule;
+  return format == Format::nvfp4 ? Rule::b12x : Rule::ceil;
+}
+
 struct QuantizedRun {
   RunCodes codes = {};
   std::uint32_t scale = 0;  ///< The bits of its block's.

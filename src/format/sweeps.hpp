@@ -33,6 +33,15 @@ BLOCKSCALE_INLINE void raise_to(std::uint32_t* target, std::uint32_t value) {
 #endif
 }
 
+BLOCKSCALE_INLINE void store_values(const DenseOutput& out, std::int64_t batch, int row, int run,
+                                    const RunValues& values) {
+  with_dtype(out.dtype, [&]<class Out>(Out) {
+    RunBits<Out> bits;
+    for (int i = 0; i < kRunLength; ++i) bits[i] = Out::narrow(values[i]);
+    store_item(row_of<typename Out::Bits>(out, row, batch) + run * kRunLength, bits);
+  });
+}
+
 struct Dequantize {
   QuantizedView q;
   DenseOutput out;
@@ -46,11 +55,20 @@ struct Dequantize {
         static_cast<double>(matrix.scale(row, run * kRunLength)) * value_of(q.global_scale, row, batch);
     RunValues values = elements_at(matrix, row, run);
     for (float& value : values) value = static_cast<float>(value * scale);
-    with_dtype(out.dtype, [&]<class Out>(Out) {
-      RunBits<Out> bits;
-      for (int i = 0; i < kRunLength; ++i) bits[i] = Out::narrow(values[i]);
-      store_item(row_of<typename Out::Bits>(out, row, batch) + run * kRunLength, bits);
-    });
+    store_values(out, batch, row, run, values);
+  }
+};
+
+/// Joins the spans of each row, and rotates it.
+struct CopyInput {
+  DenseView x;
+  Input input;
+  DenseOutput out;
+
+  [[nodiscard]] RunExtent extent() const { return runs_of(x.shape); }
+
+  BLOCKSCALE_INLINE void operator()(std::int64_t batch, int row, int run) const {
+    store_values(out, batch, row, run, input.read(matrix_of(x, batch), row, run * kRunLength));
   }
 };
 
@@ -183,6 +201,6 @@ struct ClearWords {
   BLOCKSCALE_INLINE void operator()(std::int64_t index, int /*row*/, int /*run*/) const { words[index] = 0; }
 };
 
-using Sweep = std::variant<Dequantize, Rearrange, CopyGlobalScale, SurveyBlocks, WriteAsMx, ClearWords>;
+using Sweep = std::variant<Dequantize, CopyInput, Rearrange, CopyGlobalScale, SurveyBlocks, WriteAsMx, ClearWords>;
 
 }  // namespace blockscale

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "plan/checks.hpp"
+#include "plan/validate_quantize.hpp"
 
 namespace blockscale::plan {
 namespace {
@@ -12,13 +13,21 @@ void validate_activations(const Argument& argument, const Group& group, int devi
   if (!group.dense_a) {
     validate_operand(argument, a);
     if (a.storage.codes == CodeLayout::prepared) refuse(argument, " is prepared; expected only b to be");
+    if (group.quantize_a || group.input.rope || group.input.span != 0 || group.input.span_stride != 0) {
+      refuse(argument, " is quantized; expected unquantized values with quantize_a, inverse_rope or spans");
+    }
     return;
   }
   if (a.codes.data != nullptr || a.global_scale.array.data != nullptr || a.global_scale.value != 1.0F) {
     refuse(argument, " is set, and so is dense_a; expected only one of them");
   }
   validate_dense(argument, *group.dense_a, group.dense_a->shape);
-  if (group.dense_a->dtype == DType::float32 && device != kCpu) {
+  validate_input(group.input, group.dense_a->shape);
+  if (const auto& quantization = group.quantize_a) {
+    validate_enum({"quantize_a"}, quantization->format);
+    validate_shape(argument, quantization->format, ScaleLayout::plain, group.dense_a->shape, storage_of(*quantization));
+    validate_quantization(*quantization);
+  } else if (group.dense_a->dtype == DType::float32 && device != kCpu) {
     refuse(argument, " is float32 on ", device_name(device), "; expected bfloat16, float16 or a quantized matrix, ",
            "since only the CPU multiplies float32 values");
   }
@@ -51,7 +60,9 @@ void validate_distinct_outputs(std::span<const Group> groups) {
   std::vector<std::pair<const void*, std::int64_t>> starts;
   starts.reserve(groups.size());
   for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    if (!is_empty(groups[i].out.shape)) starts.emplace_back(groups[i].out.data, i);
+    const Group& group = groups[i];
+    if (is_empty(shape_of_result(group))) continue;
+    starts.emplace_back(group.quantized_out ? group.quantized_out->out.codes.data : group.out.data, i);
   }
   std::ranges::sort(starts);
   const auto twin = std::ranges::adjacent_find(starts, {}, [](const auto& start) { return start.first; });
@@ -106,6 +117,16 @@ void validate_options(const GemmOptions& options) {
   }
 }
 
+void validate_invariance(const Group& group, const GemmOptions& options) {
+  if (!options.batch_invariant || !group.quantize_a) return;
+  if (group.quantize_a->global_scale == GlobalScaleMode::tensor) {
+    refuse("quantize_a has the global_scale 'tensor'; expected 'row' or a value, since batch_invariant is set");
+  }
+  if (group.quantize_a->block_rows > 1) {
+    refuse("quantize_a has blocks of 128x128; expected 1x128, since batch_invariant is set");
+  }
+}
+
 void validate_product(const Group& group, int device, std::int64_t index) {
   const Argument a{"a", index};
   const Argument b{"b", index};
@@ -117,7 +138,13 @@ void validate_product(const Group& group, int device, std::int64_t index) {
   if (weights.batches != batches && weights.batches != 1) {
     refuse(b, " has ", weights.batches, " batches; expected ", batches, ", as in ", a, batches == 1 ? "" : ", or 1");
   }
-  validate_dense({"out", index}, group.out, {m, weights.rows, batches});
+  const Argument out{"out", index};
+  if (group.quantized_out) {
+    if (group.out.data != nullptr) refuse(out, " is set, and so is quantized_out; expected only one of them");
+    validate_result(out, *group.quantized_out, {m, weights.rows, batches});
+  } else {
+    validate_dense(out, group.out, {m, weights.rows, batches});
+  }
   const Factor& alpha = group.alpha;
   validate_factor({"alpha", index}, alpha);
   if (alpha.array.data != nullptr && alpha.array.row_stride != 0) {

@@ -18,6 +18,9 @@ void validate_shape(const Argument& argument, Format format, ScaleLayout layout,
 
 void validate_options(const GemmOptions& options);
 
+/// Refuses a scale that is derived from several rows, if rows are to be independent.
+void validate_invariance(const Group& group, const GemmOptions& options);
+
 /// Errors give the index, unless it is negative.
 void validate_product(const Group& group, int device, std::int64_t index = -1);
 
@@ -28,6 +31,10 @@ void validate_workspace(const Context& context, std::size_t needed, int alignmen
 void validate_extent(const Argument& argument, const Shape& shape);
 
 inline const Shape& shape_of_a(const Group& group) { return group.dense_a ? group.dense_a->shape : group.a.shape; }
+
+inline Shape shape_of_result(const Group& group) {
+  return {shape_of_a(group).rows, group.b.shape.rows, shape_of_a(group).batches};
+}
 
 inline bool is_empty(const Shape& shape) { return shape.rows == 0 || shape.cols == 0 || shape.batches == 0; }
 

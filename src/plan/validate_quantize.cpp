@@ -1,9 +1,11 @@
 #include "plan/validate_quantize.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include "blockscale/convert.hpp"
 #include "format/output.hpp"
+#include "format/rules.hpp"
 #include "plan/checks.hpp"
 
 namespace blockscale::plan {
@@ -47,18 +49,21 @@ bool has_global_scale(const QuantizedOutput& out, const QuantizeOptions& options
          options.global_scale != GlobalScaleMode::tensor;
 }
 
-QuantizeOptions with_defaults(const QuantizedOutput& out, QuantizeOptions options) {
-  const bool scaled = has_global_scale(out, options);
-  if (scaled && out.format == Format::fp8_block) {
+/// Returns the options with the format's defaults filled in. Having no global scale becomes being given 1.
+QuantizeOptions validate_recipe(Format format, bool scaled, QuantizeOptions options) {
+  validate_enum({"global_scale"}, options.global_scale);
+  validate_rule(format, options.rule);
+  if (scaled && format == Format::fp8_block) {
     refuse("global_scale is set; expected none for fp8_block, whose block scales are FP32");
   }
-  if (is_mx(out.format)) {
-    if (options.rule == Rule::automatic) options.rule = scaled ? Rule::global : Rule::ceil;
-    if (scaled && options.rule != Rule::global) {
+  if (scaled && is_mx(format)) {
+    if (options.rule != Rule::automatic && options.rule != Rule::global) {
       refuse("rule is '", name(options.rule), "'; expected 'global', the one MX rule that has a global scale");
     }
+    options.rule = Rule::global;
   }
-  if (out.format == Format::nvfp4 && options.rule == Rule::automatic) options.rule = Rule::b12x;
+  validate_given(options);
+  options.rule = resolved(options.rule, format);
   if (!scaled) options.global_scale = GlobalScaleMode::given;
   return options;
 }
@@ -76,17 +81,6 @@ void validate_output(const QuantizedOutput& out) {
   const Shape scales{plain ? ceil_div(rows, sizes.block_rows) : 1,
                      scale_bytes(out.format, out.scale_layout, {plain ? 1 : rows, cols}, out.storage), batches};
   validate_distinct_rows({"out", -1, "scales"}, scales, out.scales.row_stride, out.scales.batch_stride);
-}
-
-/// Along which axes a global scale takes more than one value.
-struct Varies {
-  bool by_row;
-  bool by_batch;
-};
-
-Varies axes_of(const Factor& factor) {
-  const Strided<const float>& array = factor.array;
-  return {array.data != nullptr && array.row_stride != 0, array.data != nullptr && array.batch_stride != 0};
 }
 
 void validate_global_scale_output(const QuantizedOutput& out, bool needed, const Varies& varies) {
@@ -107,20 +101,80 @@ void validate_global_scale_output(const QuantizedOutput& out, bool needed, const
 
 }  // namespace
 
+void validate_input(const InputOptions& input, const Shape& shape) {
+  const auto divides_rows = [&](std::int64_t length) {
+    return length > 0 && length <= kMaxExtent && length % kRunLength == 0 && shape.cols % length == 0;
+  };
+  if (input.span != 0 && !divides_rows(input.span)) {
+    refuse("span is ", input.span, "; expected a multiple of 16 that divides K = ", shape.cols);
+  }
+  if (input.span == 0 && input.span_stride != 0)
+    refuse("span_stride is ", input.span_stride, "; expected 0, as span is");
+  if (!input.rope) return;
+  const auto& [positions, cache, head_dim] = *input.rope;
+  if (!divides_rows(head_dim))
+    refuse("head_dim is ", head_dim, "; expected a multiple of 16 that divides K = ", shape.cols);
+  validate_dense({"cos_sin_cache"}, cache, {cache.shape.rows, cache.shape.cols});
+  if (cache.shape.cols % kRunLength != 0 || cache.shape.cols > head_dim) {
+    refuse("cos_sin_cache has ", cache.shape.cols, " columns; expected a multiple of 16 up to head_dim = ", head_dim);
+  }
+  validate_pointer({"positions"}, positions.data, positions.is_int64 ? sizeof(std::int64_t) : sizeof(std::int32_t),
+                   !is_empty(shape));
+}
+
 QuantizeOptions validate_quantize(const DenseView& x, const QuantizedOutput& out, const Context& context,
                                   const QuantizeOptions& options) {
-  validate_enum({"global_scale"}, options.global_scale);
   validate_output(out);
-  validate_rule(out.format, options.rule);
   validate_dense({"x"}, x, out.shape);
+  validate_input(options.input, x.shape);
   validate_pointer({"counts"}, options.counts, sizeof(std::int32_t), options.counts != nullptr);
-  const QuantizeOptions filled = with_defaults(out, options);
-  validate_given(options);
-  const GlobalScaleMode mode = filled.global_scale;
-  validate_global_scale_output(out, has_global_scale(out, options),
-                               is_derived(mode) ? Varies{mode == GlobalScaleMode::row, true} : axes_of(options.given));
+  const bool scaled = has_global_scale(out, options);
+  const QuantizeOptions filled = validate_recipe(out.format, scaled, options);
+  validate_global_scale_output(out, scaled, axes_of(filled));
   validate_workspace(context, quantize_workspace(x.shape, filled), sizeof(float));
   return filled;
+}
+
+QuantizeOptions validate_quantization(const Quantization& quantization) {
+  const bool scaled = has_global_scale(quantization);
+  return validate_recipe(
+      quantization.format, scaled,
+      {quantization.rule, quantization.global_scale.value_or(GlobalScaleMode::row), quantization.given});
+}
+
+void validate_result(const Argument& argument, const QuantizedResult& result, const Shape& shape) {
+  const QuantizedOutput& out = result.out;
+  const Format format = out.format;
+  validate_output(out);
+  if (format != Format::mxfp8 && format != Format::mxfp4 && format != Format::nvfp4) {
+    refuse("out_format is '", name(format), "'; expected 'mxfp8', 'mxfp4' or 'nvfp4'");
+  }
+  if (const int block = sizes_of(format).block; shape.cols % block != 0) {
+    refuse("b has N = ", shape.cols, "; expected a multiple of ", block, " for a result in ", name(format));
+  }
+  const Shape side_by_side{shape.rows, shape.batches * shape.cols};
+  if (out.shape != shape && out.shape != side_by_side) {
+    refuse(argument, " has shape ", out.shape, "; expected ", shape,
+           shape == side_by_side ? "" : concat(", or ", side_by_side, " for batches side by side"));
+  }
+  const Factor& given = result.given;
+  const bool scaled = format == Format::nvfp4;
+  if (!scaled && (result.global_scale != GlobalScaleMode::given || given.array.data != nullptr || given.value != 1.0F ||
+                  out.global_scale.data != nullptr)) {
+    refuse("out_format has a global_scale; expected none for a result in ", name(format));
+  }
+  if (is_derived(result.global_scale)) {
+    refuse("out_format has the global_scale '", name(result.global_scale),
+           "'; expected a given value, since each part of the result is written before the rest is known");
+  }
+  validate_recipe(format, scaled, {result.rule, result.global_scale, given});
+  if (out.shape != shape && axes_of(given).by_batch) {
+    refuse("global_scale varies by batch; expected one that all batches share, as they lie side by side");
+  }
+  validate_global_scale_output(out, scaled, axes_of(given));
+  if (!std::in_range<std::int32_t>(out.global_scale.row_stride)) {
+    refuse(argument.dot("global_scale"), " has a row stride of ", out.global_scale.row_stride, "; expected 32 bits");
+  }
 }
 
 void validate_dequantize(const QuantizedView& q, const DenseOutput& out) {

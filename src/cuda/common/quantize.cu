@@ -1,5 +1,6 @@
 // Quantization on any GPU. A thread loads several runs at once and holds them in registers, so a scale that spans no
 // more than what a thread block holds, a row or 128 by 128 elements, costs no second read.
+#include "cuda/common/ptx.cuh"
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/sweep.hpp"
 #include "cuda/cuda.hpp"
@@ -37,12 +38,21 @@ __device__ __forceinline__ float rows_amax(float amax, unsigned first_row, unsig
   return lanes_amax<kTeam>(amax);
 }
 
+/// Comes before a kernel's first access to global memory. The next kernel may then take all earlier ones as finished.
+__device__ __forceinline__ void follow_previous_kernel() {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
+
 /// The runs that a thread holds of its row. The blockDim.x threads of a row take turns along a piece of it.
+/// Input that is not plain is held as Float32, whatever its own type.
 template <class In>
 class HeldRuns {
  public:
-  __device__ HeldRuns(const Quantizer& quantizer, std::int64_t batch)
-      : source_(quantizer.source<In>(batch, row(), 0)),
+  __device__ HeldRuns(const Quantizer& quantizer, unsigned batch)
+      : quantizer_(quantizer),
+        batch_(batch),
+        source_(quantizer.source<In>(batch, row(), 0)),
         runs_(row() < quantizer.valid_rows(batch) ? quantizer.runs() : 0) {}
 
   __device__ static int row() { return blockIdx.x * blockDim.y + threadIdx.y; }
@@ -51,14 +61,21 @@ class HeldRuns {
   /// Runs that are not valid are held as zeros.
   __device__ void load(int piece) {
     words_ = {};
+    if constexpr (std::is_same_v<In, Float32>) {
+      if (!quantizer_.input.is_plain()) {
+        return each_valid(piece, [&](Words& words, unsigned at) {
+          words = bits_as<Words>(quantizer_.read(batch_, row(), static_cast<int>(at)));
+        });
+      }
+    }
     if (is_aligned(source_, sizeof(uint4))) {
-      each_valid(piece, [](Words& words, const Bits* from) {
-        for (std::size_t i = 0; i < words.size(); ++i) words[i] = __ldg(reinterpret_cast<const uint4*>(from) + i);
+      each_valid(piece, [&](Words& words, unsigned at) {
+        for (std::size_t i = 0; i < words.size(); ++i) words[i] = __ldg(reinterpret_cast<const uint4*>(source(at)) + i);
       });
     } else {
-      each_valid(piece, [](Words& words, const Bits* from) {
+      each_valid(piece, [&](Words& words, unsigned at) {
         RunBits<In> bits;
-        for (int i = 0; i < kRunLength; ++i) bits[i] = __ldg(from + i);
+        for (int i = 0; i < kRunLength; ++i) bits[i] = __ldg(source(at) + i);
         words = bits_as<Words>(bits);
       });
     }
@@ -92,14 +109,18 @@ class HeldRuns {
 
   [[nodiscard]] __device__ RunBits<In> bits(int i) const { return bits_as<RunBits<In>>(words_[i]); }
 
+  [[nodiscard]] __device__ const Bits* source(unsigned at) const { return source_ + std::uint64_t{at} * kRunLength; }
+
   template <class Load>
   __device__ void each_valid(int piece, Load load) {
 #pragma unroll
     for (int i = 0; i < kHeldRuns; ++i) {
-      if (run(piece, i) < runs_) load(words_[i], source_ + std::uint64_t{run(piece, i)} * kRunLength);
+      if (run(piece, i) < runs_) load(words_[i], run(piece, i));
     }
   }
 
+  const Quantizer& quantizer_;
+  unsigned batch_;
   const Bits* source_;
   unsigned runs_;
   std::array<Words, kHeldRuns> words_;
@@ -116,6 +137,7 @@ struct Launch {
 template <class In>
 __global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(const __grid_constant__ Quantizer quantizer,
                                                                             Launch launch) {
+  follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   float amax = 0;
   for (int piece = blockIdx.y; piece < launch.pieces; piece += gridDim.y) {
@@ -130,6 +152,7 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(cons
 template <class In, class Rules>
 __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const __grid_constant__ Quantizer quantizer,
                                                                          Launch launch) {
+  follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   int piece = quantizer.by_row() ? launch.pieces - 1 : blockIdx.y;
   float row_amax = 0;
@@ -157,6 +180,7 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const _
 template <class In>
 __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(const __grid_constant__ Quantizer quantizer,
                                                                             Launch launch) {
+  follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   const Fp8BlockRules rules(quantizer.options.rule, {});
   const RowWriter writer(quantizer.out, sizes_of(Format::fp8_block), launch.batch(), held.row());
@@ -202,10 +226,13 @@ void launch(Kernel kernel, const Quantizer& quantizer, const RunExtent& extent, 
   const dim3 threads(along_row, kThreads / along_row);
   const int pieces = ceil_div(extent.runs, along_row * kHeldRuns);
   const auto batches = static_cast<int>(extent.batches);
+  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
   for (int first = 0; first < batches; first += kMostBlocks) {
     const dim3 grid(ceil_div(extent.rows, threads.y), quantizer.by_row() ? 1 : std::min(pieces, kMostBlocks),
                     std::min(batches - first, +kMostBlocks));
-    kernel<<<grid, threads, 0, stream>>>(quantizer, {first, pieces});
+    const cudaLaunchConfig_t config{grid, threads, 0, stream, &dependent, 1};
+    check(cudaLaunchKernelEx(&config, kernel, quantizer, Launch{first, pieces}), "launching the quantizer");
   }
 }
 
@@ -229,7 +256,7 @@ cudaError_t load_quantizers() {
 void quantize(const Quantizer& quantizer, const Context& context) {
   const DeviceScope scope(context.device);
   auto* const stream = static_cast<cudaStream_t>(context.stream);
-  const DType dtype = quantizer.x.dtype;
+  const DType dtype = quantizer.input.is_plain() ? quantizer.x.dtype : DType::float32;
   const Destination& out = quantizer.out;
   if (quantizer.by_tensor()) {
     check(cudaMemsetAsync(quantizer.amax, 0, out.shape.batches * sizeof(float), stream), "clearing the workspace");
@@ -241,7 +268,6 @@ void quantize(const Quantizer& quantizer, const Context& context) {
     launch(row_kernel(dtype, out.format, quantizer.options.rule), quantizer, out.scaled,
            threads_along_row(out.scaled.runs), stream);
   }
-  check(cudaGetLastError(), "launching the quantizer");
 }
 
 }  // namespace blockscale::cuda

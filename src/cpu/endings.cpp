@@ -1,0 +1,33 @@
+#include "cpu/endings.hpp"
+
+#include <vector>
+
+namespace blockscale::cpu {
+namespace {
+
+template <class Out>
+void store_as(const Tile& tile, const float* sums, int stride) {
+  const Epilogue epilogue = tile.product.epilogue;
+  const Gate places{epilogue.gate.half == 0 ? 0 : first_up(tile), 0, 0, 0};  // sums lie in a row as b's rows do in b
+  std::vector<ColumnTerms> columns(tile.columns);
+  for (int c = 0; c < tile.columns; ++c) columns[c] = epilogue.column(tile.first_column + c);
+  std::vector<RunBits<Out>> runs(tile.columns / kRunLength);
+  for (std::int64_t m = tile.first_row; m < tile.first_row + tile.rows; ++m, sums += stride) {
+    const RowTerms row = epilogue.row(m);
+    for (int c = 0; c < tile.columns; ++c) {
+      runs[c / kRunLength][c % kRunLength] = epilogue.finish<Out>(sums[places.row_of_b(c)], columns[c], row);
+    }
+    for (std::int64_t i = 0; i < std::ssize(runs); ++i) {
+      epilogue.store_run<Out>(m, tile.first_column + i * kRunLength, runs[i],
+                              [&](float amax) { return larger_magnitude(amax, run_amax<Out>(runs[i ^ 1])); });
+    }
+  }
+}
+
+}  // namespace
+
+void store_runs(const Tile& tile, const float* sums, int stride) {
+  with_dtype(tile.product.epilogue.dtype, [&]<class Out>(Out) { store_as<Out>(tile, sums, stride); });
+}
+
+}  // namespace blockscale::cpu
