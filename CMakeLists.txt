@@ -49,6 +49,7 @@ add_library(blockscale_objects OBJECT
   src/plan/routed_plan.cpp
   src/plan/schedule.cpp
   src/plan/sm90_plan.cpp
+  src/plan/sm90_routed.cpp
   src/plan/validate.cpp
   src/plan/validate_quantize.cpp)
 target_include_directories(blockscale_objects PUBLIC include src)
@@ -71,21 +72,25 @@ if(blockscale_archs)
 
   set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu
     src/cuda/common/generic.cu)
-  set(sm90_kernels "")
-  foreach(scheme IN ITEMS nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16
-                          e4m3_blocks_bf16 e4m3_blocks_f16 fp8_plain fp8_blocks fp8_row_blocks)
-    # A file for each kernel, so that they compile side by side.
-    set(instance "${PROJECT_BINARY_DIR}/generated/wide_${scheme}.cu")
-    file(CONFIGURE OUTPUT "${instance}" CONTENT
-      "#define BLOCKSCALE_SCHEME ${scheme}\n#include \"cuda/sm90/instance.cu\"\n")
-    list(APPEND sm90_kernels "${instance}")
-  endforeach()
-  set_source_files_properties(${portable_kernels} src/cuda/narrow/kernel.cu PROPERTIES
+  # A file for each kernel, so that they compile side by side.
+  function(blockscale_instances kernel)
+    foreach(scheme IN LISTS ARGN)
+      set(instance "${PROJECT_BINARY_DIR}/generated/${kernel}_${scheme}.cu")
+      file(CONFIGURE OUTPUT "${instance}" CONTENT
+        "#define BLOCKSCALE_SCHEME ${scheme}\n#include \"cuda/${kernel}/instance.cu\"\n")
+      list(APPEND instances "${instance}")
+    endforeach()
+    set(${kernel}_kernels ${instances} PARENT_SCOPE)
+  endfunction()
+  set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16 fp8_plain)
+  blockscale_instances(narrow ${schemes})
+  blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_blocks fp8_row_blocks)
+  set_source_files_properties(${portable_kernels} ${narrow_kernels} PROPERTIES
     COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90")
   set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
   # Not the narrow kernel: for one-byte weights and over 8 tokens, it spills a little so that two blocks fit.
   set_property(SOURCE ${portable_kernels} ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
-  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels} src/cuda/narrow/kernel.cu
+  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels} ${narrow_kernels}
     src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/narrow/launch.cpp src/cuda/sm90/launch.cpp)
   # CMake 3.25 silently drops CUDA_STANDARD 20.
   target_compile_options(blockscale_objects PRIVATE

@@ -7,24 +7,43 @@
 #include "cuda/sm90/sm90.hpp"
 
 namespace blockscale::cuda {
+namespace {
+
+std::byte* place_of_expansion(const Context& context, std::size_t needed) {
+  const auto address = reinterpret_cast<std::uintptr_t>(context.workspace.data());
+  return context.workspace.data() + (needed == 0 ? 0 : round_up(address, plan::kWorkspaceAlignment) - address);
+}
+
+}  // namespace
 
 void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options) {
   const DeviceScope scope(context.device);
   auto* const stream = static_cast<cudaStream_t>(context.stream);
-  const auto address = reinterpret_cast<std::uintptr_t>(context.workspace.data());
-  const std::uintptr_t skipped =
-      passes.workspace_bytes == 0 ? 0 : round_up(address, plan::kWorkspaceAlignment) - address;
-  std::byte* const expanded = context.workspace.data() + skipped;
+  std::byte* const expanded = place_of_expansion(context, passes.workspace_bytes);
   for (const plan::Passes::Pass& pass : passes.passes) {
     const std::span<const Product> products = passes.products_of(pass);
     if (pass.route.expands) expand(products, pass.route, expanded, stream);
     if (pass.route.kernel == plan::Kernel::wide) {
       sm90::launch(products, pass.route, expanded, scope.hardware(), options, stream);
     } else if (pass.route.kernel == plan::Kernel::narrow) {
-      narrow::launch(products, pass.route, expanded, scope.hardware(), stream);
+      narrow::launch(products, pass.route, expanded, passes.quantizing, scope.hardware(), stream);
     } else {
-      for (const Product& product : products) launch_generic(product, stream);
+      for (const Product& product : products) launch_generic({product, Experts::none()}, product.a.rows, stream);
     }
+  }
+}
+
+void routed_gemm(const plan::RoutedPlan& plan, const Context& context) {
+  const DeviceScope scope(context.device);
+  auto* const stream = static_cast<cudaStream_t>(context.stream);
+  std::byte* const expanded = place_of_expansion(context, plan.workspace_bytes);
+  if (plan.route.expands) expand(plan, expanded, stream);
+  if (plan.route.kernel == plan::Kernel::wide) {
+    sm90::launch(plan, expanded, scope.hardware(), stream);
+  } else if (plan.route.kernel == plan::Kernel::narrow) {
+    narrow::launch(plan, expanded, scope.hardware(), stream);
+  } else {
+    launch_generic(plan.routed, plan.expected_rows, stream);
   }
 }
 

@@ -46,6 +46,11 @@ struct Experts {
   MatrixSteps b;
   EpilogueSteps epilogue;
 
+  /// What stands for a product that has no experts.
+  static constexpr Experts none() { return {nullptr, nullptr, 1, false, {}, {}, {}}; }
+
+  [[nodiscard]] BLOCKSCALE_INLINE int source_of(int row) const { return sources == nullptr ? row : sources[row]; }
+
   /// An expert's own, within the `rows` of a.
   [[nodiscard]] BLOCKSCALE_INLINE Rows rows_of(int expert, int rows) const {
     const int end = std::min(std::max(sizes[expert], 0), rows);

@@ -27,7 +27,6 @@ class MxRules {
     return {rule_ == Rule::global ? without_negative_zeros<Element>(codes) : codes, byte};
   }
 
- private:
   /// E8M0::kNan or more if the block is not finite.
   [[nodiscard]] BLOCKSCALE_INLINE std::uint32_t scale_byte(float amax) const {
     constexpr std::uint32_t kTopExponent = (Element::kLargest >> 23) - E8M0::kBias;
@@ -39,6 +38,7 @@ class MxRules {
     return rule_ != Rule::moe && ratio <= E8M0::decode(0) ? 0 : exponent_rounded_up(ratio);
   }
 
+ private:
   Rule rule_;
   float global_;
 };

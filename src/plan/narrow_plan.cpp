@@ -8,12 +8,12 @@ namespace blockscale::plan::narrow {
 namespace {
 
 /// In the time that a warp takes for a stage. A block also pays to start and to end.
-std::int64_t cost(std::span<const Product> products, int warps, int multiprocessors) {
+std::int64_t cost(std::span<const Product> products, std::int64_t strips, int warps, int multiprocessors) {
   constexpr int kFixed = 2;
   std::int64_t blocks = 0;
   std::int64_t total = 0;
   for (const Product& product : products) {
-    const std::int64_t count = ceil_div(product.b.rows, block_rows(warps));
+    const std::int64_t count = strips * ceil_div(product.b.rows, block_rows(warps));
     blocks += count;
     total += count * (ceil_div(stage_count(product.b.cols), warps) + kFixed);
   }
@@ -22,8 +22,19 @@ std::int64_t cost(std::span<const Product> products, int warps, int multiprocess
 
 }  // namespace
 
-int warps_a_tile(std::span<const Product> products, const Hardware& hardware) {
-  return std::ranges::min({8, 4, 2, 1}, {}, [&](int warps) { return cost(products, warps, hardware.multiprocessors); });
+int warps_a_tile(std::span<const Product> products, std::int64_t strips, const Hardware& hardware) {
+  return std::ranges::min({8, 4, 2, 1}, {},
+                          [&](int warps) { return cost(products, strips, warps, hardware.multiprocessors); });
+}
+
+Strips strips_of(const RoutedProduct& routed, int expected_rows) {
+  const std::int64_t rows = routed.product.a.rows;
+  const std::int64_t experts = routed.experts.count;
+  // An expert often has more rows than expected, and each strip reads the weights again.
+  const int tokens = expected_rows <= kOctet / 2 || rows <= kOctet ? kOctet : kNarrowTokens;
+  if (routed.experts.masked) return {tokens, experts, experts * ceil_div(rows, tokens)};
+  const std::int64_t busy = std::min(rows, experts);
+  return {tokens, busy, busy + (rows - busy) / tokens};
 }
 
 }  // namespace blockscale::plan::narrow

@@ -11,8 +11,20 @@ struct RoutedPlan {
   RoutedProduct routed;
   Route route;
   std::int32_t expected_rows;  ///< Of an expert that has any.
-  std::int32_t most_tokens;    ///< In a tile.
+  std::int32_t most_tokens;    ///< In a tile of the wide kernel, or 0 to leave that open.
   std::size_t workspace_bytes;
+
+  /// All of a is expanded as one matrix, which so does not depend on the routing. Masked experts start at an octet.
+  [[nodiscard]] std::int32_t expanded_rows_apart() const {
+    return routed.experts.masked ? round_up(routed.product.a.rows, kOctet) : 0;
+  }
+
+  /// The kind and size of that matrix.
+  [[nodiscard]] Matrix expansion() const {
+    Matrix all = routed.product.a;
+    if (routed.experts.masked) all.rows = expanded_rows_apart() * routed.experts.count;
+    return all;
+  }
 };
 
 /// There is an expert, and the output has rows and columns.

@@ -1,6 +1,7 @@
 // Which thread block of a persistent kernel computes which tile. The host packs it, and the kernel reads it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -50,6 +51,16 @@ struct Schedule {
   std::array<std::uint8_t, kMaxBlocks> team_of_block;
   std::array<Team, kMaxTeams> teams;
   std::array<Run, kMaxRuns> runs;
+
+  /// One team that takes the tiles of the first group for ever. The kernel knows where they end.
+  static Schedule endless(int blocks) {
+    blocks = std::min(blocks, kMaxBlocks);
+    return {blocks,
+            1,
+            {},
+            {{{0, static_cast<std::uint8_t>(blocks), 0, 1}}},
+            {{{0, 0, std::numeric_limits<std::int32_t>::max()}}}};
+  }
 };
 
 /// Steps through the tiles of one block, which has at least one.
@@ -65,6 +76,11 @@ class TileWalk {
 
   [[nodiscard]] BLOCKSCALE_INLINE int tile() const {
     return schedule_.runs[run_].first_tile + round_ * team_.blocks + block_ - team_.first_block;
+  }
+
+  /// The same if every other round runs backwards, which evens out tiles that are sorted by cost.
+  [[nodiscard]] BLOCKSCALE_INLINE int snaking_tile() const {
+    return tile() + round_ % 2 * (team_.blocks - 1 - 2 * (block_ - team_.first_block));
   }
 
   /// Returns false after the last tile.

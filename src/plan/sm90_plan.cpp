@@ -8,23 +8,9 @@
 namespace blockscale::plan::sm90 {
 namespace {
 
-// The cost model, in cycles of one multiprocessor, fitted to an H100.
-
-/// Decoding and wgmma overlap only in part, so a stage costs some of each until a tile is wide enough to hide it.
-/// With every multiprocessor at work, L2 gives each about 46 bytes a cycle.
-std::int64_t stage_cycles(const SchemeTraits& traits, int tokens) {
-  const int tensor_cores = tokens * traits.token_bytes / 32;
-  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
-  return std::max({tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
-}
-
-/// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
-int ending_cycles(const Tiling& tiling, int cluster) {
-  return cluster == 1 ? 1500 + 8 * tiling.tokens : 4500 + 32 * tiling.tokens;
-}
-
 std::int64_t tile_cycles(const SchemeTraits& traits, const Tiling& tiling, int cluster) {
-  return ceil_div(tiling.stages, cluster) * stage_cycles(traits, tiling.tokens) + ending_cycles(tiling, cluster);
+  return std::int64_t{ceil_div(tiling.stages, cluster)} * stage_cycles(traits, tiling.tokens) +
+         ending_cycles(tiling.tokens, cluster);
 }
 
 /// Memory gives the whole GPU about 1700 bytes a cycle.
@@ -37,9 +23,7 @@ std::int64_t reading_cycles(const SchemeTraits& traits, std::span<const Problem>
 
 /// Cuts the tokens into equal strips of at most `widest`.
 Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
-  const int step = traits.width_step;
-  const int strips = ceil_div(problem.m, std::max(step, std::min(widest, traits.widest) / step * step));
-  const int tokens = round_up(ceil_div(problem.m, strips), step);
+  const int tokens = even_width(traits, problem.m, widest_within(traits, widest));
   return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}};
 }
 
@@ -51,22 +35,18 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
   std::array<Workload, kMaxGroups> storage{};
   const std::span workloads(storage.data(), tilings.size());
   std::int64_t tiles = 0;
-  std::int64_t dearest = 0;
   for (std::size_t g = 0; g < tilings.size(); ++g) {
     if (tilings[g].stages < cluster) return;
     workloads[g] = {tilings[g].strips * tilings[g].bands, tile_cycles(traits, tilings[g], cluster)};
     tiles += workloads[g].tiles;
-    dearest = std::max(dearest, workloads[g].cost);
   }
   // If all tiles run at once, their endings come after the weights have been read, however long that takes.
-  if (tiles <= clusters) {
-    for (std::size_t g = 0; g < tilings.size(); ++g) {
-      workloads[g].cost = std::max(workloads[g].cost, reading + ending_cycles(tilings[g], cluster));
-      dearest = std::max(dearest, workloads[g].cost);
-    }
+  for (std::size_t g = 0; g < tilings.size() && tiles <= clusters; ++g) {
+    workloads[g].cost = std::max(workloads[g].cost, reading + ending_cycles(tilings[g].tokens, cluster));
   }
   if (cluster > 1) {
     if (tiles > std::min(clusters, Schedule::kMaxBlocks)) return;
+    const std::int64_t dearest = std::ranges::max(workloads, {}, &Workload::cost).cost;
     for (Workload& workload : workloads) workload.cost = dearest;  // so that no cluster is given two tiles
   }
   const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
@@ -78,23 +58,6 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
   std::ranges::copy(tilings, plan.tilings.begin());
   plan.cluster = cluster;
   plan.cycles = cycles;
-}
-
-SharedLayout lay_out(const SchemeTraits& traits, int tokens) {
-  // Deeper queues of weights only delay the loads that are needed first.
-  const int most = traits.one_ring && tokens <= 64 ? kMaxSlots : 4;
-  SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
-  const auto grow = [&](std::uint8_t& slots) {
-    ++slots;
-    if (slots > most || layout.bytes(traits) > kSharedBytes) --slots;
-  };
-  // A slot of weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
-  for (int i = 0; i < most; ++i) {
-    grow(layout.weight_slots);
-    grow(layout.token_slots);
-  }
-  if (traits.one_ring) layout.weight_slots = layout.token_slots = std::min(layout.weight_slots, layout.token_slots);
-  return layout;
 }
 
 void lay_out_teams(const SchemeTraits& traits, Plan& plan) {
@@ -123,6 +86,23 @@ GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const 
 
 }  // namespace
 
+SharedLayout lay_out(const SchemeTraits& traits, int tokens, int reserved) {
+  // Deeper queues of weights only delay the loads that are needed first.
+  const int most = traits.one_ring && tokens <= 64 ? kMaxSlots : 4;
+  SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
+  const auto grow = [&](std::uint8_t& slots) {
+    ++slots;
+    if (slots > most || layout.bytes(traits) > kSharedBytes - reserved) --slots;
+  };
+  // A slot of weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
+  for (int i = 0; i < most; ++i) {
+    grow(layout.weight_slots);
+    grow(layout.token_slots);
+  }
+  if (traits.one_ring) layout.weight_slots = layout.token_slots = std::min(layout.weight_slots, layout.token_slots);
+  return layout;
+}
+
 Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware, const GemmOptions& options) {
   if (options.expected_m != 0 && options.tile.tokens == 0) {
     return make_plan(problems, scheme, hardware, as_expected(problems, scheme, hardware, options));
@@ -134,8 +114,7 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
   plan.cycles = std::numeric_limits<std::int64_t>::max();
   std::array<Tiling, kMaxGroups> storage{};
   const std::span tilings(storage.data(), problems.size());
-  // Large tiles are the least work, and small ones share out more evenly: try each size, and keep the quickest.
-  for (const int size : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
+  for (const int size : std::span(kTileSizes).first(options.tile.tokens != 0 ? 1 : kTileSizes.size())) {
     const int widest = options.tile.tokens != 0 ? options.tile.tokens : size;
     std::int64_t total = 0;
     for (std::size_t g = 0; g < problems.size(); ++g) {

@@ -20,7 +20,11 @@ inline constexpr int kMaxTokens = 256;
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
 inline constexpr int kTermBytes = 2 * kMaxTokens * sizeof(float);  ///< For the epilogue.
+inline constexpr int kAmaxBytes = 512;                             ///< For the epilogue too, if it quantizes.
 inline constexpr int kMaxSlots = 6;
+
+/// The bounds on a tile's tokens that are tried. Large tiles are the least work, and small ones share out more evenly.
+inline constexpr std::array kTileSizes{256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16};
 
 /// What the planner and the loaders know of a scheme's main loop. Sizes are those of one stage.
 struct SchemeTraits {
@@ -49,6 +53,29 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
       {128, 128, 1536, 64, true, 500},
   }};
   return kTraits[static_cast<int>(scheme)];
+}
+
+// The cost model, in cycles of one multiprocessor, fitted to an H100.
+
+/// Decoding and wgmma overlap only in part, so a stage costs some of each until a tile is wide enough to hide it.
+/// With every multiprocessor at work, L2 gives each about 46 bytes a cycle.
+constexpr int stage_cycles(const SchemeTraits& traits, int tokens) {
+  const int tensor_cores = tokens * traits.token_bytes / 32;
+  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
+  return std::max(std::max(tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles), loads);
+}
+
+/// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
+constexpr int ending_cycles(int tokens, int cluster) { return cluster == 1 ? 1500 + 8 * tokens : 4500 + 32 * tokens; }
+
+/// The greatest width that has a loop and is within a bound, or else the least.
+constexpr int widest_within(const SchemeTraits& traits, int bound) {
+  return std::max(traits.width_step, std::min(bound, traits.widest) / traits.width_step * traits.width_step);
+}
+
+/// Of equal strips, as few as `widest` allows.
+constexpr int even_width(const SchemeTraits& traits, int tokens, int widest) {
+  return round_up(ceil_div(tokens, ceil_div(tokens, widest)), traits.width_step);
 }
 
 struct Problem {
@@ -115,7 +142,7 @@ struct SharedLayout {
     return token_slots * token_slot_bytes(traits);
   }
   [[nodiscard]] constexpr int bytes(const SchemeTraits& traits) const {
-    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kTermBytes + kBarrierBytes;
+    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kAmaxBytes + kTermBytes + kBarrierBytes;
   }
 
   /// A slot of weights holds its codes and then its scales. Swizzled codes must start at a multiple of 1 KB.
@@ -123,6 +150,9 @@ struct SharedLayout {
     return kTileRows * traits.row_bytes + round_up(traits.scale_bytes, 1024);
   }
 };
+
+/// For tiles of up to this many tokens, in all shared memory but what is `reserved`.
+SharedLayout lay_out(const SchemeTraits& traits, int tokens, int reserved = 0);
 
 struct Plan {
   Schedule schedule;  ///< Of clusters, if tiles are cut along K. Each then has one tile.

@@ -17,43 +17,60 @@ using plan::kStageK;
 constexpr int kWarps = 4;
 constexpr int kRegisters = 48;
 
-struct Source {
-  Matrix a;
-  std::byte* to;
-  std::uint32_t stages;
-  Divisor by_stages;
-  std::uint32_t first_task;
-  std::uint32_t first_inspection;  ///< The tasks from this one on each make the flag of a row.
-  bool aligned;
-};
-
-/// A task is one warp's work: one stage of one octet, or one flag.
-struct Params {
+/// What all of a launch's expansions look like.
+struct Form {
   bool fp16;
   bool splits;
   bool row_major;
-  std::array<std::uint32_t, plan::kMaxGroups> task_ends;
+};
+
+/// One expansion.
+struct Source {
+  Matrix a;
+  std::byte* to;
+  std::uint32_t octets;
+  std::uint32_t stages;
+  Divisor by_tasks;  ///< Of an octet.
+  bool aligned;
+
+  /// A task is one warp's work on an octet: one stage, or the flag of one row.
+  [[nodiscard]] BLOCKSCALE_INLINE std::uint32_t tasks() const { return stages + (is_mx(a.kind) ? kOctet : 0); }
+};
+
+struct Params {
+  Form form;
+  std::array<std::uint32_t, plan::kMaxGroups + 1> first_tasks;
   std::array<Source, plan::kMaxGroups> sources;
+};
+
+struct RoutedParams {
+  Form form;
+  Source source;
+  Experts experts;
+  std::uint32_t octets_apart;    ///< Of masked experts.
+  std::uint32_t covered_octets;  ///< Of each of those, or else of all rows. Warps loop over any more.
 };
 
 /// Lane l has a run of row l / 4, as it has of a weight row in the product. So each pair that it makes is its word of
 /// one of the 8x8 matrices that the tensor cores read.
 class Expander {
  public:
-  __device__ Expander(const Params& params, const Source& source, unsigned task) : params_(params), a_(source.a) {
+  /// `row` is the lane's in a, or negative for padding. `octet` is its place in the expansion.
+  __device__ Expander(const Form& form, const Source& source, const Matrix& a, int row, unsigned octet, unsigned stage)
+      : form_(form), source_(source), a_(a), row_(row) {
     const unsigned lane = threadIdx.x % 32;
-    const unsigned octet = source.by_stages.divide(task);
-    const unsigned stage = task - octet * source.stages;
-    row_ = static_cast<int>(octet * kOctet + lane / 4);
     col_ = static_cast<int>(stage * kStageK + lane % 4 * kRun);
-    present_ = row_ < a_.rows ? a_.cols - col_ : 0;
+    present_ = row >= 0 ? a_.cols - col_ : 0;
     codes_ = a_.codes + row_ * a_.code_stride + col_ / 8 * std::int64_t{a_.bits};
     scales_ = a_.scales == nullptr || present_ <= 0 ? nullptr : a_.scale_at(row_, col_);
-    const std::int64_t place = std::int64_t{params.splits ? 2 * stage : stage} * ceil_div(a_.rows, kOctet) + octet;
-    to_ = source.to + (params.row_major ? (std::int64_t{row_} * source.stages * kStageK + col_) * 2
-                                        : place * kOctetBytes + lane * sizeof(std::uint32_t));
+    const std::int64_t place = std::int64_t{form.splits ? 2 * stage : stage} * source.octets + octet;
+    to_ = source.to + (form.row_major ? (std::int64_t{octet * kOctet + lane / 4} * source.stages * kStageK + col_) * 2
+                                      : place * kOctetBytes + lane * sizeof(std::uint32_t));
   }
 
+  __device__ void run() const { source_.aligned ? aligned() : unaligned(); }
+
+ private:
   __device__ void aligned() const {
     const Kind kind = a_.kind;
     if (is_dense(kind)) {
@@ -61,11 +78,11 @@ class Expander {
 #pragma unroll
       for (int eighth = 0; eighth < 4; ++eighth) write_values(eighth, reorder(eighth_of(values, eighth)));
     } else if (kind == Kind::nvfp4) {
-      params_.fp16 ? decode<Nvfp4ToF16>() : decode<Nvfp4ToBf16>();
+      form_.fp16 ? decode<Nvfp4ToF16>() : decode<Nvfp4ToBf16>();
     } else if (kind == Kind::mxfp4) {
       decode<Mxfp4ToBf16>();
     } else if (kind == Kind::mxfp8 || kind == Kind::fp8) {
-      params_.fp16 ? decode<E4m3ToF16>() : decode<E4m3ToBf16>();
+      form_.fp16 ? decode<E4m3ToF16>() : decode<E4m3ToBf16>();
     } else {
       a_.bits == 6 ? decode<Mxfp6ToBf16<6>>() : decode<Mxfp6ToBf16<8>>();
     }
@@ -79,7 +96,7 @@ class Expander {
 #pragma unroll 1
       for (int i = 8 * eighth; i < 8 * eighth + 8 && i < present_; ++i) {
         const float value = a_.element(row_, col_ + i) * a_.scale(row_, col_ + i) * (1 / shortfall(a_.kind));
-        const std::uint32_t bits = params_.fp16 ? Float16::narrow(value) : BFloat16::narrow(value);
+        const std::uint32_t bits = form_.fp16 ? Float16::narrow(value) : BFloat16::narrow(value);
         values = {__funnelshift_r(values.x, values.y, 16), __funnelshift_r(values.y, values.z, 16),
                   __funnelshift_r(values.z, values.w, 16), __funnelshift_r(values.w, bits, 16)};
       }
@@ -87,7 +104,6 @@ class Expander {
     }
   }
 
- private:
   template <class Decoder>
   __device__ void decode() const {
     constexpr int kBits = Decoder::kBits;
@@ -106,13 +122,13 @@ class Expander {
   }
 
   __device__ void write_values(int eighth, uint4 values) const {
-    if (!params_.splits) return write(to_, eighth, values);
+    if (!form_.splits) return write(to_, eighth, values);
     write(to_, eighth, bf16_part(values, 0));
-    write(to_ + std::int64_t{ceil_div(a_.rows, kOctet)} * kOctetBytes, eighth, bf16_part(values, 1));
+    write(to_ + std::int64_t{source_.octets} * kOctetBytes, eighth, bf16_part(values, 1));
   }
 
   __device__ void write(std::byte* to, int eighth, uint4 pairs) const {
-    if (params_.row_major) {
+    if (form_.row_major) {
       reinterpret_cast<uint4*>(to)[eighth] = reorder(pairs);
       return;
     }
@@ -121,7 +137,8 @@ class Expander {
     for (int i = 0; i < 4; ++i) reinterpret_cast<std::uint32_t*>(to)[(eighth * 4 + i) * 32] = words[i];
   }
 
-  const Params& params_;
+  const Form& form_;
+  const Source& source_;
   const Matrix& a_;
   int row_;
   int col_;
@@ -131,73 +148,130 @@ class Expander {
   std::byte* to_;
 };
 
-/// BF16 holds NaN, so rows of padding stay on the fast path.
-__device__ void inspect(const Source& source, int row) {
-  const bool fits = row >= source.a.rows || row_fits_bf16(source.a, row, true);
-  const std::int64_t values = std::int64_t{source.first_inspection - source.first_task} * kOctetBytes;
-  if (threadIdx.x % 32 == 0) source.to[values + row] = std::byte{!fits};
+/// Makes the flag of the i-th row of an octet. BF16 holds NaN, so rows of padding stay on the fast path.
+__device__ void inspect(const Source& source, const Matrix& a, int lane_row, unsigned octet, unsigned i) {
+  const int row = __shfl_sync(~0U, lane_row, static_cast<int>(4 * i));
+  const bool fits = row < 0 || row_fits_bf16(a, row, true);
+  const std::int64_t values = std::int64_t{source.stages} * source.octets * kOctetBytes;
+  if (threadIdx.x % 32 == 0) source.to[values + octet * kOctet + i] = std::byte{!fits};
+}
+
+/// The lane's row of an octet, among the first `rows`.
+__device__ int lane_row(unsigned octet, int rows) {
+  const auto row = static_cast<int>(octet * kOctet + threadIdx.x % 32 / 4);
+  return row < rows ? row : -1;
+}
+
+/// The narrow kernel reads nothing before it waits, and may as well start to fetch its weights.
+__device__ unsigned start_task(const Form& form) {
+  if (form.row_major) ptx::allow_next_kernel();
+  return blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
 }
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
-  // The narrow kernel reads nothing before it waits, and may as well start to fetch its weights.
-  if (params.row_major) ptx::allow_next_kernel();
-  const unsigned task = blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
+  unsigned task = start_task(params.form);
   unsigned group = 0;
 #pragma unroll
-  for (const std::uint32_t end : params.task_ends) group += task >= end ? 1 : 0;
+  for (int g = 1; g <= plan::kMaxGroups; ++g) group += task >= params.first_tasks[g] ? 1 : 0;
   if (group == plan::kMaxGroups) return;
 
   const Source& source = params.sources[group];
-  const Expander expander(params, source, task - source.first_task);
+  task -= params.first_tasks[group];
+  const unsigned octet = source.by_tasks.divide(task);
+  const unsigned stage = task - octet * source.tasks();
+  const int row = lane_row(octet, source.a.rows);
+  const Expander expander(params.form, source, source.a, row, octet, stage);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (task >= source.first_inspection) {
-    inspect(source, static_cast<int>(task - source.first_inspection));
-  } else if (source.aligned) {
-    expander.aligned();
-  } else {
-    expander.unaligned();
+  stage < source.stages ? expander.run() : inspect(source, source.a, row, octet, stage - source.stages);
+}
+
+__global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_constant__ RoutedParams params) {
+  const Source& source = params.source;
+  const Experts& experts = params.experts;
+  const unsigned task = start_task(params.form);
+  const unsigned covered = source.by_tasks.divide(task);
+  const unsigned stage = task - covered * source.tasks();
+  const auto expert = static_cast<int>(experts.masked ? covered / params.covered_octets : 0);
+  const Matrix a = part_of(source.a, experts.a, expert);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (expert >= experts.count) return;
+  // Plain offsets are left unread, since that would delay every other read.
+  int rows = a.rows;
+  if (experts.masked || experts.sources != nullptr) {
+    const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, rows);
+    rows = last.first + last.count;
   }
+#pragma unroll 1
+  for (unsigned octet = covered - expert * params.covered_octets; static_cast<int>(octet * kOctet) < rows;
+       octet += params.covered_octets) {
+    int row = lane_row(octet, rows);
+    if (row >= 0) row = experts.source_of(row);
+    const unsigned place = expert * params.octets_apart + octet;
+    if (stage < source.stages) {
+      Expander(params.form, source, a, row, place, stage).run();
+    } else {
+      inspect(source, a, row, place, stage - source.stages);
+    }
+  }
+}
+
+Form form_of(const plan::Route& route) {
+  const bool narrow = route.kernel == plan::Kernel::narrow;
+  return {plan::uses_fp16(route.scheme) || route.splits, route.splits && !narrow, narrow};
+}
+
+bool is_aligned(const Matrix& a) { return rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16); }
+
+Source source_of(const Matrix& a, int rows, std::byte* to) {
+  Source source{
+      a,  to,           ceil_div<std::uint32_t>(rows, kOctet), static_cast<std::uint32_t>(plan::stage_count(a.cols)),
+      {}, is_aligned(a)};
+  source.by_tasks = Divisor::of(source.tasks());
+  return source;
+}
+
+/// Nearly each task writes 2 KB of a workspace that exists, so 31 bits count them.
+template <class Arguments>
+void launch(void (*kernel)(Arguments), const Arguments& arguments, std::uint32_t tasks, cudaStream_t stream) {
+  launch_dependent(reinterpret_cast<const void*>(kernel), {static_cast<int>(ceil_div(tasks, kWarps)), 32 * kWarps, 0},
+                   &arguments, stream);
 }
 
 }  // namespace
 
 cudaError_t configure_expansion() {
   // Kernels share a multiprocessor only if they agree on how its memory is split between L1 and shared memory.
-  return cudaFuncSetAttribute(expand_tokens, cudaFuncAttributePreferredSharedMemoryCarveout,
-                              cudaSharedmemCarveoutMaxShared);
+  constexpr cudaFuncAttribute kSplit = cudaFuncAttributePreferredSharedMemoryCarveout;
+  cudaFuncSetAttribute(expand_tokens, kSplit, cudaSharedmemCarveoutMaxShared);
+  cudaFuncSetAttribute(expand_routed_tokens, kSplit, cudaSharedmemCarveoutMaxShared);
+  return cudaGetLastError();
 }
 
 void expand(std::span<const Product> products, const plan::Route& route, std::byte* to, cudaStream_t stream) {
-  const bool narrow = route.kernel == plan::Kernel::narrow;
   plan::for_each_share(products, [&](std::span<const Product> launched) {
-    Params params{plan::uses_fp16(route.scheme) || route.splits,
-                  route.splits && !narrow,
-                  narrow,
-
-                  {},
-                  {}};
-    std::uint32_t tasks = 0;  // nearly each writes 2 KB of a workspace that exists, so 31 bits count them
+    Params params{form_of(route), {}, {}};
     for (std::size_t g = 0; g < plan::kMaxGroups; ++g) {
-      if (g < launched.size()) {
-        const Matrix& a = launched[g].a;
-        const std::uint32_t stages = plan::stage_count(a.cols);
-        const std::uint32_t octets = ceil_div(a.rows, kOctet);
-        params.sources[g] = {a,
-                             to,
-                             stages,
-                             Divisor::of(stages),
-                             tasks,
-                             tasks + stages * octets,
-                             rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16)};
-        tasks += (stages + (is_mx(a.kind) ? kOctet : 0)) * octets;
-        to += plan::expanded_bytes(a, route);
-      }
-      params.task_ends[g] = tasks;
+      params.first_tasks[g + 1] = params.first_tasks[g];
+      if (g >= launched.size()) continue;
+      const Matrix& a = launched[g].a;
+      const Source& source = params.sources[g] = source_of(a, a.rows, to);
+      params.first_tasks[g + 1] += source.tasks() * source.octets;
+      to += plan::expanded_bytes(a, route);
     }
-    launch_dependent(reinterpret_cast<const void*>(expand_tokens),
-                     {static_cast<int>(ceil_div(tasks, kWarps)), 32 * kWarps, 0}, &params, stream);
+    launch(expand_tokens, params, params.first_tasks.back(), stream);
   });
+}
+
+void expand(const plan::RoutedPlan& plan, std::byte* to, cudaStream_t stream) {
+  const auto& [product, experts] = plan.routed;
+  RoutedParams params{form_of(plan.route), source_of(product.a, plan.expansion().rows, to), experts,
+                      static_cast<std::uint32_t>(plan.expanded_rows_apart() / kOctet),
+                      ceil_div<std::uint32_t>(experts.masked ? plan.expected_rows : product.a.rows, kOctet)};
+  params.source.aligned &= is_aligned(part_of(product.a, experts.a, 1));
+  launch(expand_routed_tokens, params,
+         params.source.tasks() * params.covered_octets * (experts.masked ? experts.count : 1), stream);
 }
 
 }  // namespace blockscale::cuda

@@ -3,13 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
-#include "format/product.hpp"
+#include "format/experts.hpp"
 
 namespace blockscale::cuda {
 
 /// Once for each device.
 cudaError_t load_generic();
 
-void launch_generic(const Product& product, cudaStream_t stream);
+void launch_generic(const RoutedProduct& routed, int expected_rows, cudaStream_t stream);
 
 }  // namespace blockscale::cuda

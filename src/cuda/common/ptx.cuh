@@ -55,8 +55,8 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
-__device__ __forceinline__ void clear_shared_16(Shared to) {
-  asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
+__device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
 /// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
@@ -101,6 +101,17 @@ __device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parit
 template <int Threads>
 __device__ __forceinline__ void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+/// The same, and returns whether the condition holds in any of them.
+template <int Threads>
+__device__ __forceinline__ bool sync_threads_or(bool condition) {
+  std::uint32_t any = condition ? 1 : 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(any)
+               : "n"(Threads)
+               : "memory");
+  return any != 0;
 }
 
 // Clusters. Their barrier counts the threads that have not exited, and orders memory.
@@ -168,12 +179,12 @@ __device__ __forceinline__ void tma_copy(Shared to, const void* from, int bytes,
       : "memory");
 }
 
-__device__ __forceinline__ void tma_copy_box(Shared to, const CUtensorMap& map, int x, int y, Shared barrier,
+__device__ __forceinline__ void tma_copy_box(Shared to, const CUtensorMap& map, int3 at, Shared barrier,
                                              Eviction eviction) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
-      "%3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier), "l"(static_cast<std::uint64_t>(eviction))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
+      "%3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(static_cast<std::uint64_t>(eviction))
       : "memory");
 }
 

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "cuda/common/decoders.cuh"
+#include "format/experts.hpp"
 
 namespace blockscale::cuda {
-
-/// A run of an operand's rows.
-struct Rows {
-  int first;
-  int count;
-};
 
 __device__ __forceinline__ bool block_fits_bf16(const Matrix& x, int row, int col, std::uint32_t byte) {
   if (byte < kTooLarge && (byte >= kLargeEnough || x.kind != Kind::mxfp8)) return true;
@@ -52,34 +47,32 @@ __device__ __forceinline__ bool row_fits_bf16(const Matrix& x, int row, bool nan
   return __all_sync(~0U, fits) != 0;
 }
 
-/// A warp computes again, in FP64, each element of a tile whose token is flagged or whose weight row does not fit.
-/// The tile has at most 32 weight rows. `token_flags` is null, or has a byte for each row of a.
-/// It leaves out the tokens for which `owned` is false.
-template <class Owned>
-__device__ __forceinline__ void repair(const Product& product, Rows tokens, Rows weights,
-                                       const std::uint8_t* token_flags, Owned owned) {
-  std::uint32_t weight_flags = 0;
+/// A warp finds a bit for each of up to 32 columns whose weights BF16 cannot hold.
+__device__ __forceinline__ std::uint32_t unfit_rows(const Product& product, Rows columns) {
+  std::uint32_t unfit = 0;
 #pragma unroll 1
-  for (int i = 0; i < weights.count && is_mx(product.b.kind); ++i) {
-    if (!row_fits_bf16(product.b, weights.first + i, false)) weight_flags |= 1U << i;
+  for (int i = 0; i < columns.count && is_mx(product.b.kind); ++i) {
+    if (!row_fits_bf16(product.b, product.epilogue.gate.row_of_b(columns.first + i), false)) unfit |= 1U << i;
   }
-  __syncwarp();  // the stores that this replaces came from other lanes
+  return unfit;
+}
+
+/// Lane l has the sum of a token with the l-th of the columns. A warp computes the `chosen` ones again, in FP64.
+template <class TokenValue>
+__device__ __forceinline__ float sum_again(const Product& product, Rows columns, std::uint32_t chosen, float own,
+                                           TokenValue token_value) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll 1
-  for (int m = tokens.first; m < tokens.first + tokens.count; ++m) {
-    if (!owned(m)) continue;
-    const std::uint32_t flags = token_flags != nullptr && token_flags[m] != 0 ? ~0U : weight_flags;
+  for (int i = 0; i < columns.count; ++i) {
+    if ((chosen >> i & 1) == 0) continue;
+    const int row = product.epilogue.gate.row_of_b(columns.first + i);
+    double sum = 0;
 #pragma unroll 1
-    for (int i = 0; i < weights.count; ++i) {
-      if ((flags >> i & 1) == 0) continue;
-      double sum = 0;
-#pragma unroll 1
-      for (int k = static_cast<int>(threadIdx.x % 32); k < product.a.cols; k += 32) {
-        sum += product.a.value(m, k) * product.b.value(weights.first + i, k);
-      }
-      for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-      if (threadIdx.x % 32 == 0) product.epilogue.store(m, weights.first + i, static_cast<float>(sum));
-    }
+    for (int k = lane; k < product.a.cols; k += 32) sum += token_value(k) * product.b.value(row, k);
+    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    if (lane == i) own = static_cast<float>(sum);
   }
+  return own;
 }
 
 }  // namespace blockscale::cuda

@@ -141,21 +141,26 @@ int resident_clusters(const void* kernel, const LaunchSize& size) {
   return count;
 }
 
-bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride) {
-  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;
-  const bool rows_fit = size.rows == 1 || (stride % 16 == 0 && stride >= size.row_bytes && stride < kStrideLimit);
-  return size.row_bytes > 0 && size.row_bytes % 16 == 0 && is_aligned(base, 16) && rows_fit;
+bool suits_tma(const ByteMatrices& matrices) {
+  const auto& [base, size, row_stride, count, step] = matrices;
+  const auto suits = [&](std::int64_t items, std::int64_t stride) {
+    return items == 1 || (stride % 16 == 0 && stride >= matrices.size.row_bytes && stride < std::int64_t{1} << 40);
+  };
+  return size.row_bytes > 0 && size.row_bytes % 16 == 0 && is_aligned(base, 16) && suits(size.rows, row_stride) &&
+         suits(count, step);
 }
 
-void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
-                       const ByteMatrix& box) {
-  const std::array extent{static_cast<cuuint64_t>(size.row_bytes), static_cast<cuuint64_t>(size.rows)};
-  const auto row_stride = static_cast<cuuint64_t>(size.rows == 1 ? size.row_bytes : stride);
-  const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+void encode_tensor_map(CUtensorMap& map, const ByteMatrices& matrices, const ByteMatrix& box) {
+  const auto& [base, size, row_stride, count, step] = matrices;
+  const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
+  const std::array extent{wide(size.row_bytes), wide(size.rows), wide(count)};
+  const std::array strides{wide(size.rows == 1 ? size.row_bytes : row_stride),
+                           wide(count == 1 ? size.row_bytes : step)};
+  const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows), 1U};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
   const CUresult status =
-      driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(base), extent.data(),
-                                 &row_stride, box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(base), extent.data(),
+                                 strides.data(), box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  box.row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error(concat("CUDA refused a tensor map with error ", status));

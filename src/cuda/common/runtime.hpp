@@ -60,12 +60,20 @@ struct ByteMatrix {
   std::int64_t rows;
 };
 
-/// Whether TMA can read such a matrix.
-bool suits_tma(const void* base, const ByteMatrix& size, std::int64_t stride);
+/// Matrices of one size in memory.
+struct ByteMatrices {
+  const void* base;
+  ByteMatrix size;
+  std::int64_t row_stride;
+  std::int64_t count;
+  std::int64_t step;  ///< From one to the next.
+};
 
-/// Describes a matrix of bytes that TMA reads in boxes, swizzled if their rows are 128 bytes. What lies outside the
-/// matrix is read as zeros.
-void encode_tensor_map(CUtensorMap& map, const void* base, const ByteMatrix& size, std::int64_t stride,
-                       const ByteMatrix& box);
+/// Whether TMA can read them.
+bool suits_tma(const ByteMatrices& matrices);
+
+/// Describes matrices that TMA reads in boxes, swizzled if their rows are 128 bytes. What lies outside a matrix is read
+/// as zeros.
+void encode_tensor_map(CUtensorMap& map, const ByteMatrices& matrices, const ByteMatrix& box);
 
 }  // namespace blockscale::cuda

@@ -3,14 +3,22 @@
 
 #include <cuda_runtime_api.h>
 
-#include "plan/expansion.hpp"
+#include "format/input.hpp"
 #include "plan/narrow_plan.hpp"
+#include "plan/routed_plan.hpp"
 #include "plan/schedule.hpp"
 
 namespace blockscale::cuda::narrow {
 
 using plan::narrow::kTileRows;
 using plan::narrow::kWarps;
+
+/// What a warp does to 16-bit tokens before it multiplies them.
+enum class TokenForm : std::uint8_t {
+  plain,
+  split,       ///< FP16 becomes two BF16 parts.
+  quantizing,  ///< They are rounded to MXFP8.
+};
 
 struct GroupParams {
   Product product;
@@ -23,6 +31,12 @@ struct GroupParams {
 struct Params {
   int share_shift;  ///< Two to this power is the number of warps that share a tile.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
+  Experts experts = Experts::none();  ///< If there are any, they share the first group, and the next four are used.
+  std::int64_t token_step = 0;        ///< From one expert's tokens to the next one's.
+  std::int32_t expanded_rows_apart = 0;
+  std::uint32_t strip_blocks;
+  Divisor by_strip_blocks;
+  QuantizingInput quantizing;
   std::array<GroupParams, plan::kMaxGroups> groups;
 };
 
@@ -31,14 +45,18 @@ constexpr int shared_bytes(plan::Scheme scheme, int octets) {
   return 2 * kWarps * octets * plan::kOctetBytes / (plan::uses_fp8_cores(scheme) ? 2 : 1);
 }
 
-/// The kernel of a route, for 1 or 2 octets of tokens. Null if no product takes that route.
-const void* kernel_of(plan::Scheme scheme, bool splits, int octets);
+/// For 1 or 2 octets of tokens. Null if no route has that scheme and form. It is compiled from instance.cu.
+template <plan::Scheme S>
+const void* kernel(TokenForm form, int octets);
 
 /// Once for each device.
 cudaError_t load_kernels();
 
 /// Runs one pass. `expanded` holds the expansion, if the route has one.
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
-            const plan::Hardware& hardware, cudaStream_t stream);
+            const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware, cudaStream_t stream);
+
+void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
+            cudaStream_t stream);
 
 }  // namespace blockscale::cuda::narrow

@@ -12,11 +12,13 @@ using plan::Scheme;
 
 /// A lane has one run in each stage of every eighth weight row, and the same run of every eighth token.
 /// Past the last row it repeats that one, whose sums are not stored.
-template <Scheme S, bool Splits, int Octets>
+template <Scheme S, TokenForm Form, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
   /// Hopper has FP8 tensor cores only for wgmma, so here FP8 tokens too are widened to FP16.
   static constexpr bool kFp8Tokens = plan::uses_fp8_cores(S);
+  static constexpr bool kSplits = Form == TokenForm::split;
+  static constexpr bool kQuantizes = Form == TokenForm::quantizing;
   static constexpr int kBits = Decoder::kBits;
   static constexpr int kRows = kTileRows / 8;
 
@@ -28,19 +30,24 @@ class Stream {
 
   Sums sums{};
 
-  __device__ Stream(const GroupParams& group, int first_row, int warp, ptx::Shared shared)
-      : a_(group.product.a),
-        b_(group.product.b),
+  __device__ Stream(const Params& params, const Work& work, int first_row, int warp, ptx::Shared shared)
+      : a_(work.group.product.a),
+        b_(work.group.product.b),
+        quantizing_(params.quantizing),
+        token_rows_(work.tokens),
+        token_scales_(part_of(a_, params.experts.a, work.expert).scales),
         decoder_(b_.kind),
-        tokens_(group, warp, shared),
+        tokens_(params, work, warp, shared),
         col_(static_cast<int>(threadIdx.x % 4) * kRun) {
     code_step_ = (b_.tiled ? Tiled::kRows : 1) * kStageK / 8 * kBits;
     scale_step_ = (b_.interleaved ? Interleaved::kRows : 1) * (b_.kind == Kind::nvfp4 ? 8 : 4);
+    const Matrix own = part_of(b_, params.experts.b, work.expert);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int row = min(first_row + static_cast<int>(threadIdx.x % 32 / 4) + 8 * i, b_.rows - 1);
-      codes_[i] = b_.code_at(row, 0);
-      scales_[i] = b_.scale_at(row, 0);
+      const int column = min(first_row + static_cast<int>(threadIdx.x % 32 / 4) + 8 * i, b_.rows - 1);
+      const int row = work.group.product.epilogue.gate.row_of_b(column);
+      codes_[i] = own.code_at(row, 0);
+      scales_[i] = own.scale_at(row, 0);
     }
   }
 
@@ -54,7 +61,8 @@ class Stream {
     }
   }
 
-  /// While a stage is multiplied, the next one is on its way.
+  /// Sums one stage of every `step`, a power of two. Its place among them moves on by one each time, so that the
+  /// rotated columns of heads do not all fall to one warp. While a stage is multiplied, the next one is on its way.
   __device__ __forceinline__ void run(int first, int step) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
@@ -63,10 +71,12 @@ class Stream {
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
     TokenScales token_scales = fetch_tokens(first);
 #pragma unroll 1
-    for (int next = first + step; next < stages + step; next += step) {
+    for (int stage = first, next = 0; stage < stages; stage = next) {
+      next = (stage | (step - 1)) + 1 + ((stage + 1) & (step - 1));
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
+      if constexpr (kQuantizes) unfit_tokens_ |= tokens_.quantize(quantizing_, a_, stage);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
         const Batch current = batches[i];
@@ -79,6 +89,9 @@ class Stream {
 
   /// Whether a weight may have been decoded wrongly.
   [[nodiscard]] __device__ bool is_strained() const { return strain_ >= kTooLarge; }
+
+  /// A bit for each token that this lane could not quantize.
+  [[nodiscard]] __device__ std::uint32_t unfit_tokens() const { return unfit_tokens_; }
 
  private:
   /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
@@ -136,14 +149,15 @@ class Stream {
   }
 
   [[nodiscard]] __device__ __forceinline__ TokenScales fetch_tokens(int stage) const {
-    tokens_.fetch(stage);
+    kQuantizes ? tokens_.fetch(stage, quantizing_.input) : tokens_.fetch(stage);
     TokenScales scales;
     scales.fill(1.0F);
     const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
 #pragma unroll
     for (int t = 0; t < 2 * Octets && exist; ++t) {
-      const int row = a_.shared_scales ? 0 : min(t / 2 * kOctet + col_ / kRun * 2 + t % 2, a_.rows - 1);
-      scales[t] = reinterpret_cast<const float*>(a_.scales + row * a_.scale_stride)[stage];
+      const int row = token_rows_.first + min(t / 2 * kOctet + col_ / kRun * 2 + t % 2, token_rows_.count - 1);
+      scales[t] =
+          reinterpret_cast<const float*>(token_scales_ + (row >> (a_.shared_scales ? 7 : 0)) * a_.scale_stride)[stage];
     }
     return scales;
   }
@@ -210,8 +224,8 @@ class Stream {
         const uint4 lower = decode<Folds>(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
         for (int o = 0; o < Octets; ++o) {
-          multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens[o], 0) : tokens[o]);
-          if (Splits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
+          multiply_eighth(into[i / 2][o], upper, lower, kSplits ? bf16_part(tokens[o], 0) : tokens[o]);
+          if (kSplits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
         }
       }
     }
@@ -225,6 +239,9 @@ class Stream {
 
   const Matrix& a_;
   const Matrix& b_;
+  const QuantizingInput& quantizing_;
+  Rows token_rows_;
+  const std::uint8_t* token_scales_;
   Decoder decoder_;
   TokenSlots<kFp8Tokens ? 8 : 16, Octets> tokens_;
   int col_;
@@ -233,6 +250,7 @@ class Stream {
   std::array<const std::uint8_t*, kRows> codes_;
   std::array<const std::uint8_t*, kRows> scales_;
   std::uint32_t strain_ = 0;
+  std::uint32_t unfit_tokens_ = 0;
 };
 
 }  // namespace blockscale::cuda::narrow

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/decoders.cuh"
+#include "cuda/sm90/runs.cuh"
 #include "cuda/sm90/terms.cuh"
 #include "format/item.hpp"
 
@@ -30,41 +31,55 @@ class TileStore {
   __device__ TileStore(const Tile& tile, const HeldTerms& held, const TokenTerms& token_terms, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
+        out_(tile.epilogue().out),
         token_terms_(token_terms),
         owned_(thread),
-        columns_{{{held.alpha() * held.own_scale(0), held.bias(0, epilogue_.bias.dtype)},
-                  {held.alpha() * held.own_scale(1), held.bias(1, epilogue_.bias.dtype)}}},
+        columns_{{{held.alpha() * held.own_scale(0), held.bias(0, epilogue_.bias)},
+                  {held.alpha() * held.own_scale(1), held.bias(1, epilogue_.bias)}}},
         first_row_{held.first_other_scale(), 1.0F},
         shortfall_(shortfall(group_.product.a.kind) * shortfall(group_.product.b.kind)),
         token_(first_owned_token(thread)),
         start_((tile.tokens.first + token_) * epilogue_.stride + tile.weights.first + owned_.even),
         columns_left_(tile.weights.count - static_cast<int>(owned_.even)),
+        tokens_skipped_(tile.skipped - token_),
         tokens_left_(columns_left_ > 0 ? tile.tokens.count - token_ : 0) {}
 
-  /// For GroupParams::direct, straight from registers. Only the last `Step` of the tokens may be absent.
+  /// For GroupParams::direct, straight from registers. Only the first octet and the last `Step` of the tokens may be
+  /// absent. It leaves the finished pairs for other endings.
   template <int Tokens, int Step>
-  __device__ __forceinline__ void direct(const Sums<Tokens>& sums) const {
-    if (columns_left_ <= 0) return;
+  __device__ __forceinline__ void direct(const Sums<Tokens>& sums, TilePairs& pairs) const {
+    const bool stores = columns_left_ > 0 && epilogue_.ending == Ending::plain;
     std::array<ColumnTerms, 2> columns = columns_;
     for (ColumnTerms& column : columns) column.factor *= shortfall_;
     std::array<RowTerms, 2> rows{first_row_, first_row_};
-    auto* to = static_cast<std::uint16_t*>(epilogue_.out) + start_;
+    auto* to = static_cast<std::uint16_t*>(out_) + start_;
 #pragma unroll
     for (int first = 0; first < Tokens; first += kOctet, to += kOctet * epilogue_.stride) {
       token_terms_.read(token_ + first, rows);
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
-        if (first < Tokens - Step || first + t < tokens_left_) {
-          const float2 values{Epilogue::scaled(sums[first / 2 + t], columns[0], rows[t].factor),
-                              Epilogue::scaled(sums[first / 2 + 2 + t], columns[1], rows[t].factor)};
-          store_word(to + t * epilogue_.stride,
-                     __byte_perm(round_pair(values, epilogue_.dtype), 0, owned_.swapped != 0 ? 0x1032 : 0x3210));
+        const float2 values{Epilogue::scaled(sums[first / 2 + t], columns[0], rows[t].factor),
+                            Epilogue::scaled(sums[first / 2 + 2 + t], columns[1], rows[t].factor)};
+        const std::uint32_t pair = pairs[first / 4 + t] = in_order(round_pair(values, epilogue_.dtype));
+        if (stores && (first > 0 || t >= tokens_skipped_) && (first < Tokens - Step || first + t < tokens_left_)) {
+          store_word(to + t * epilogue_.stride, pair);
         }
       }
     }
   }
 
-  /// For any output.
+  /// The finished pairs of any octet, for the endings that are not plain.
+  [[nodiscard]] __device__ __forceinline__ uint2 pairs(int octet, const Sums<kOctet>& sums) const {
+    std::array<RowTerms, 2> rows{first_row_, first_row_};
+    token_terms_.read(token_ + octet * kOctet, rows);
+    const auto pair = [&](int t) {
+      return in_order(finish_16(epilogue_, sums[t] * shortfall_, columns_[0], rows[t]) |
+                      finish_16(epilogue_, sums[2 + t] * shortfall_, columns_[1], rows[t]) << 16);
+    };
+    return {pair(0), pair(1)};
+  }
+
+  /// For any plain output.
   template <class Out>
   __device__ __forceinline__ void general(int octet, const Sums<kOctet>& sums) const {
     std::array<RowTerms, 2> rows{first_row_, first_row_};
@@ -72,17 +87,23 @@ class TileStore {
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       if (octet * kOctet + t >= tokens_left_) return;
+      if (octet * kOctet + t < tokens_skipped_) continue;
       std::array pair{epilogue_.finish<Out>(sums[t] * shortfall_, columns_[0], rows[t]),
                       epilogue_.finish<Out>(sums[2 + t] * shortfall_, columns_[1], rows[t])};
       if (owned_.swapped != 0) pair = {pair[1], pair[0]};
-      store_pair(static_cast<Out::Bits*>(epilogue_.out) + start_ + (octet * kOctet + t) * epilogue_.stride, pair,
-                 group_.paired, columns_left_ > 1);
+      store_pair(static_cast<Out::Bits*>(out_) + start_ + (octet * kOctet + t) * epilogue_.stride, pair, group_.paired,
+                 columns_left_ > 1);
     }
   }
 
  private:
+  [[nodiscard]] __device__ std::uint32_t in_order(std::uint32_t pair) const {
+    return __byte_perm(pair, 0, owned_.swapped != 0 ? 0x1032 : 0x3210);
+  }
+
   const GroupParams& group_;
   const Epilogue& epilogue_;
+  void* out_;
   TokenTerms token_terms_;
   OwnedRows owned_;
   std::array<ColumnTerms, 2> columns_;
@@ -91,6 +112,7 @@ class TileStore {
   int token_;
   std::int64_t start_;
   int columns_left_;
+  int tokens_skipped_;
   int tokens_left_;
 };
 
@@ -100,6 +122,7 @@ class ExchangedTileStore {
   __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, const TokenTerms& token_terms, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
+        out_(tile.epilogue().out),
         token_terms_(token_terms),
         first_column_{held.alpha() * held.first_other_scale(), -0.0F},
         column_(first_owned_token(thread)),
@@ -108,14 +131,15 @@ class ExchangedTileStore {
     for (int i = 0; i < 2; ++i) {
       const int row = tile.weights.first + static_cast<int>(natural_row(thread, i));
       present_[i] = row < tile.weights.first + tile.weights.count;
-      rows_[i] = {held.own_scale(i), present_[i] ? epilogue_.row_scale[row] : 1.0F};
+      rows_[i] = {held.own_scale(i), present_[i] ? tile.epilogue().row_scale[row] : 1.0F};
       starts_[i] = row * epilogue_.stride + tile.tokens.first;
     }
   }
 
   /// Neighbouring lanes trade pairs, so that four of them fill a sector.
   template <int Columns, int Step>
-  __device__ __forceinline__ void direct(const Sums<Columns>& sums) const {
+  __device__ __forceinline__ void direct(const Sums<Columns>& sums, TilePairs& pairs) const {
+    const bool plain = epilogue_.ending == Ending::plain;
     const bool odd = column_ % 4 != 0;
     const int column = odd ? column_ + kOctet - 2 : column_;
     std::array<ColumnTerms, 2> left_columns{first_column_, first_column_};
@@ -131,15 +155,25 @@ class ExchangedTileStore {
                              Epilogue::scaled(sums[at + 1], columns[1], rows_[i].factor)},
                             epilogue_.dtype);
         };
-        const std::uint32_t left = pair(first / 2 + 2 * i, left_columns);
-        const std::uint32_t right = pair(first / 2 + 4 + 2 * i, right_columns);
+        const std::uint32_t left = pairs[first / 4 + i] = pair(first / 2 + 2 * i, left_columns);
+        const std::uint32_t right = pairs[first / 4 + 2 + i] = pair(first / 2 + 4 + 2 * i, right_columns);
         const std::uint32_t traded = __shfl_xor_sync(~0U, odd ? left : right, 1);
-        if (present_[i] && (first < Columns - Step || first + column < columns_)) {
-          store_word(static_cast<std::uint16_t*>(epilogue_.out) + starts_[i] + column + first,
+        if (plain && present_[i] && (first < Columns - Step || first + column < columns_)) {
+          store_word(static_cast<std::uint16_t*>(out_) + starts_[i] + column + first,
                      odd ? uint2{traded, right} : uint2{left, traded});
         }
       }
     }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint2 pairs(int octet, const Sums<kOctet>& sums) const {
+    std::array<ColumnTerms, 2> columns{first_column_, first_column_};
+    token_terms_.read(octet * kOctet + column_, columns);
+    const auto pair = [&](int i) {
+      return finish_16(epilogue_, sums[2 * i], columns[0], rows_[i]) |
+             finish_16(epilogue_, sums[2 * i + 1], columns[1], rows_[i]) << 16;
+    };
+    return {pair(0), pair(1)};
   }
 
   template <class Out>
@@ -150,7 +184,7 @@ class ExchangedTileStore {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!present_[i] || column >= columns_) return;
-      store_pair(static_cast<Out::Bits*>(epilogue_.out) + starts_[i] + column,
+      store_pair(static_cast<Out::Bits*>(out_) + starts_[i] + column,
                  {epilogue_.finish<Out>(sums[2 * i], columns[0], rows_[i]),
                   epilogue_.finish<Out>(sums[2 * i + 1], columns[1], rows_[i])},
                  group_.paired, column + 1 < columns_);
@@ -160,6 +194,7 @@ class ExchangedTileStore {
  private:
   const GroupParams& group_;
   const Epilogue& epilogue_;
+  void* out_;
   TokenTerms token_terms_;
   ColumnTerms first_column_;
   int column_;

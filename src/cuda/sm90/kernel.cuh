@@ -30,17 +30,13 @@ struct Config {
   static constexpr int kMultiplierRegisters = (3 * kLaunchRegisters - kLoaderRegisters) / 2;
 };
 
-inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
-static_assert(2 * kRingBarrierBytes <= kBarrierBytes);
-
 /// Finds the rings in a block's shared memory.
 template <Scheme S>
 struct Rings {
   ptx::Shared start;
   const SharedLayout& layout;
 
-  [[nodiscard]] __device__ ptx::Shared weight_barriers() const { return start + kSharedBytes - kBarrierBytes; }
-  [[nodiscard]] __device__ ptx::Shared token_terms() const { return weight_barriers() - kTermBytes; }
+  [[nodiscard]] __device__ ptx::Shared weight_barriers() const { return start + kBarrierPlace; }
   [[nodiscard]] __device__ ptx::Shared token_barriers() const { return weight_barriers() + kRingBarrierBytes; }
 
   [[nodiscard]] __device__ Ring tokens() const {
@@ -58,80 +54,78 @@ struct Rings {
   }
 
   /// The barriers of one warp are set up one after another, and slowly, so each warp takes one slot.
-  __device__ void init(int warp) const {
+  __device__ static void init(ptx::Shared start, int warp) {
     static_assert(2 * kMaxSlots == kThreads / 32);
     constexpr SchemeTraits kTraits = traits_of(S);
     constexpr int kWeightFillers = 1 + (kTraits.scale_bytes != 0 ? kScaleWarps : 0) + (kTraits.one_ring ? 1 : 0);
     if (!ptx::elect_one()) return;
-    Ring::init_slot(weight_barriers(), warp, warp < kMaxSlots ? kWeightFillers : 1, kMultiplierWarps);
+    Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? kWeightFillers : 1, kMultiplierWarps);
     ptx::fence_barrier_init();
   }
 };
 
 template <Scheme S>
-__device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, plan::TileWalk walk,
-                                            Ring ring) {
-  if constexpr (Config<S>::kFp8) {
-    do {
-      const Tile tile(params, walk);
+__device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, int block, Ring ring) {
+  for_each_tile<S>(params, block, true, [&](const Tile& tile, int index) {
+    if constexpr (Config<S>::kFp8) {
       const GroupParams& group = tile.group;
       // These are rows of b. L2 must keep them if several tiles read them.
       const ptx::Eviction eviction = group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction;
-      const CodeLoader<kStageK, kFp8Box, kMaxTokens> loader{group.product.a, params.token_maps[walk.group()],
-                                                            group.token_transport, tile.tokens, eviction};
-      loader.load(tile, ring);
-    } while (walk.advance());
-  } else {
-    do {
-      load_expanded_tokens(Tile(params, walk, true), ring);
-    } while (walk.advance());
-  }
-  // Whoever waits for this launch must thereby have waited for the pass's earlier ones.
-  if (params.continues_pass && blockIdx.x == 0) ptx::wait_for_previous_kernel();
+      CodeLoader<kStageK, kFp8Box, kMaxTokens>{group.product.a,       params.experts.a, params.token_maps[index],
+                                               group.token_transport, tile.tokens,      eviction}
+          .load(tile, ring);
+    } else {
+      load_expanded_tokens(tile, ring);
+    }
+  });
+  // Whoever waits for this launch must thereby have waited for the earlier ones, even if no tile did.
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
 
 template <Scheme S>
-__device__ __forceinline__ void load_codes(const Params& params, plan::TileWalk walk, Ring ring) {
+__device__ __forceinline__ void load_codes(const Params& params, int block, Ring ring) {
+  constexpr int kRowBytes = Config<S>::kRowBytes;
   constexpr ptx::Eviction kEviction = Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction;
-  do {
-    const Tile tile(params, walk);
-    const GroupParams& group = tile.group;
-    const CodeLoader<Config<S>::kRowBytes, kTileRows, kTileRows> loader{group.product.b, params.code_maps[walk.group()],
-                                                                        group.code_transport, tile.weights, kEviction};
-    loader.load(tile, ring);
-  } while (walk.advance());
+  for_each_tile<S>(params, block, false, [&](const Tile& tile, int index) {
+    const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows) {
+      Loader{
+          tile.group.product.b, params.experts.b, params.code_maps[index], tile.group.code_transport, rows, kEviction}
+          .load(tile, ring);
+    };
+    if (!Config<S>::kFp8 && tile.gate().half != 0) {
+      load(std::type_identity<CodeLoader<kRowBytes, kHalvesBox, kTileRows, true>>{},
+           {tile.weights.first / 2, tile.weights.count / 2});
+    } else {
+      load(std::type_identity<CodeLoader<kRowBytes, kTileRows, kTileRows>>{}, tile.weights);
+    }
+  });
 }
 
 template <Scheme S>
-__device__ __forceinline__ void load_scales(const Params& params, plan::TileWalk walk, Ring ring) {
-  constexpr int kPlace = kTileRows * Config<S>::kRowBytes;
-  do {
-    const Tile tile(params, walk);
+__device__ __forceinline__ void load_scales(const Params& params, int block, Ring ring) {
+  for_each_tile<S>(params, block, false, [&](const Tile& tile, int) {
     if constexpr (Config<S>::kBlockScales) {
       load_block_scales<Config<S>::kFp8, S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
-      ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kPlace).load(ring);
+      ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes).load(ring);
     }
-  } while (walk.advance());
+  });
 }
 
 template <Scheme S>
-__device__ __forceinline__ void multiply(const Params& params, int block, const Rings<S>& rings, void* shared) {
-  plan::TileWalk walk(params.schedule, block);
+__device__ __forceinline__ void multiply(const Params& params, int block, const Rings<S>& rings) {
   Ring weights = rings.weights();
   Ring tokens = rings.tokens();
   std::uint32_t strain = 0;
-  do {
-    strain =
-        max(strain, multiply_tile<S>(Tile(params, walk), weights, tokens, params.cluster, shared, rings.token_terms()));
-  } while (walk.advance());
+  for_each_tile<S>(params, block, false, [&](const Tile& tile, int) __attribute__((always_inline)) {
+    strain = max(strain, multiply_tile<S>(tile, weights, tokens, rings.start + kTermPlace));
+  });
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
-    if (!params.has_token_flags && __any_sync(~0U, strain >= kTooLarge) == 0) return;
-    plan::TileWalk again(params.schedule, static_cast<int>(ptx::opaque(block)));
-    do {
-      repair_tile(Tile(params, again), strain >= kTooLarge, params.cluster);
-    } while (again.advance());
+    const bool strained = ptx::sync_threads_or<kMultipliers>(strain >= kTooLarge);  // it also orders the stores
+    if (!params.has_token_flags && !strained) return;
+    for_each_tile<S>(params, static_cast<int>(ptx::opaque(block)), false,
+                     [&](const Tile& tile, int) { repair_tile(tile, strained); });
   }
 }
 
@@ -139,30 +133,30 @@ template <Scheme S>
 __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_constant__
                                                                    typename Config<S>::Arguments params) {
   constexpr bool kHasScales = Config<S>::kScaleBytes != 0;
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
-  extern __shared__ __align__(1024) std::uint8_t shared_memory[];
   const int block = static_cast<int>(ptx::cluster_in_grid());
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
   // Or the compiler finds this address anew in each stage, which is slow.
   const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
-  const Rings<S> rings{start, params.layouts[params.schedule.team_of_block[block]]};
-  rings.init(warp);
+  const ExpertSchedule<S> experts(params);
+  Rings<S>::init(start, warp);
+  if (params.expert_count != 0) experts.make(warp);
   __syncthreads();
   if (params.ends_pass || params.continues_pass) ptx::allow_next_kernel();
+  const Rings<S> rings{
+      start, params.expert_count != 0 ? experts.layout() : params.layouts[params.schedule.team_of_block[block]]};
 
   if (warp < kLoaderWarps) {
     ptx::shrink_registers<Config<S>::kLoaderRegisters>();
-    const plan::TileWalk walk(params.schedule, block);
     if (warp == kTokenWarp) {
-      load_tokens<S>(params, walk, rings.tokens());
+      load_tokens<S>(params, block, rings.tokens());
     } else if (warp == kCodeWarp) {
-      load_codes<S>(params, walk, rings.weights());
+      load_codes<S>(params, block, rings.weights());
     } else if constexpr (kHasScales) {
-      load_scales<S>(params, walk, rings.weights());
+      load_scales<S>(params, block, rings.weights());
     }
   } else {
     ptx::grow_registers<Config<S>::kMultiplierRegisters>();
-    multiply<S>(params, block, rings, shared_memory);
+    multiply<S>(params, block, rings);
   }
 }
 

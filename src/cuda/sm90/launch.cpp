@@ -11,19 +11,33 @@ const void* kernel_of(Scheme scheme) {
   return plan::with_scheme(scheme, []<Scheme S> { return kernel<S>(); });
 }
 
+/// An operand of each expert, or of a product that has none.
+struct Operand {
+  const Matrix& first;
+  MatrixSteps steps;
+  int experts;
+
+  /// If two neighbours are aligned, all experts are.
+  [[nodiscard]] Matrix second() const { return part_of(first, steps, 1); }
+};
+
 /// Fills in the map if TMA can read the codes.
-Transport describe_codes(const Matrix& x, int box_rows, CUtensorMap& map) {
+Transport describe_codes(const Operand& operand, int box_rows, CUtensorMap& map) {
+  const Matrix& x = operand.first;
   const ByteMatrix box{kStageK / 8 * x.bits, box_rows};
+  ByteMatrices codes{x.codes,
+                     {std::int64_t{x.cols} * x.bits / 8, x.rows},
+                     x.code_stride,
+                     operand.steps.codes == 0 ? 1 : operand.experts,
+                     operand.steps.codes};
   if (x.tiled) {
-    const std::int64_t rows = round_up(std::int64_t{x.rows}, Tiled::kRows) * plan::stage_count(x.cols);
-    encode_tensor_map(map, x.codes, {box.row_bytes, rows}, box.row_bytes, box);
-    return Transport::tma;
+    codes.size = {box.row_bytes, round_up(std::int64_t{x.rows}, Tiled::kRows) * plan::stage_count(x.cols)};
+    codes.row_stride = box.row_bytes;
+  } else if (!suits_tma(codes)) {
+    const bool aligned = rows_aligned(x.codes, x.code_stride, 8) && is_aligned(operand.second().codes, 8);
+    return aligned ? Transport::async : Transport::bytes;
   }
-  const ByteMatrix codes{std::int64_t{x.cols} * x.bits / 8, x.rows};
-  if (!suits_tma(x.codes, codes, x.code_stride)) {
-    return rows_aligned(x.codes, x.code_stride, 8) ? Transport::async : Transport::bytes;
-  }
-  encode_tensor_map(map, x.codes, codes, x.code_stride, box);
+  encode_tensor_map(map, codes, box);
   return Transport::tma;
 }
 
@@ -32,17 +46,49 @@ Transport describe_scales(const Matrix& x) {
   return rows_aligned(x.scales, x.scale_stride, 4) ? Transport::async : Transport::bytes;
 }
 
-void describe_output(const Product& product, bool exchanged, int cluster, GroupParams& group) {
+void describe_output(const Product& product, const Params& params, bool exchanged, GroupParams& group) {
   const Epilogue& epilogue = product.epilogue;
   const auto in_runs_of = [&](std::int64_t count) {
-    return product.b.rows % count == 0 && epilogue.stride % count == 0 &&
-           is_aligned(epilogue.out, count * element_bytes(epilogue.dtype));
+    const std::int64_t bytes = count * element_bytes(epilogue.dtype);
+    return product.b.rows % count == 0 && epilogue.stride % count == 0 && is_aligned(epilogue.out, bytes) &&
+           params.experts.epilogue.out % bytes == 0;
   };
   group.paired = in_runs_of(2);
-  group.direct = in_runs_of(exchanged ? 4 : 2) && cluster == 1 && epilogue.dtype != DType::float32 &&
-                 epilogue.row_scale.data == nullptr;
+  group.direct = (epilogue.ending != Ending::plain || in_runs_of(exchanged ? 4 : 2)) && params.cluster == 1 &&
+                 epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr;
   group.uniform = exchanged ? epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
                             : epilogue.a_scale.stride == 0 && epilogue.row_scale.data == nullptr;
+}
+
+/// All of a group but its tiling. `expansion` is the shape of what is at `expanded`, if the route has one.
+void describe_group(const Product& given, const plan::Route& route, const std::byte* expanded, const Matrix& expansion,
+                    std::size_t index, Fp8Params& params) {
+  const bool exchanged = plan::uses_fp8_cores(route.scheme);
+  GroupParams& group = params.groups[index];
+  Product& product = group.product = given;
+  describe_output(product, params, exchanged, group);
+  if (exchanged) std::swap(product.a, product.b);
+  const Operand weights{product.b, params.experts.b, params.experts.count};
+  group.code_transport =
+      describe_codes(weights, product.epilogue.gate.half != 0 ? kHalvesBox : kTileRows, params.code_maps[index]);
+  group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
+  group.expanded = expanded;
+  group.expanded_octets = ceil_div(expansion.rows, kOctet);
+  group.token_flags = flags_of(expanded, expansion, route);
+  if (!exchanged) return;
+  group.token_transport =
+      describe_codes({product.a, params.experts.a, params.experts.count}, kFp8Box, params.token_maps[index]);
+  // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
+  for (Transport* transport : {&group.token_transport, &group.code_transport}) {
+    if (*transport == Transport::async) *transport = Transport::bytes;
+  }
+}
+
+/// The kernels that are not for FP8 take only the first part of the arguments.
+void run(const Fp8Params& params, Scheme scheme, cudaStream_t stream) {
+  launch_dependent(kernel_of(scheme),
+                   {params.schedule.block_count * params.cluster, kThreads, kSharedBytes, params.cluster}, &params,
+                   stream);
 }
 
 }  // namespace
@@ -59,12 +105,11 @@ int resident_clusters(int size) { return cuda::resident_clusters(kernel_of({}), 
 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {
-  Fp8Params params;  // the other kernels take only its first part
-  const bool exchanged = plan::uses_fp8_cores(route.scheme);
+  Fp8Params params;
   params.continues_pass = false;
-  params.exchanged = exchanged;
-
   params.splits = route.splits ? 1 : 0;
+  params.expert_count = params.expanded_rows_apart = 0;
+  params.experts = Experts::none();
   for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     params.cluster = static_cast<std::uint8_t>(plan.cluster);
     params.has_token_flags =
@@ -72,30 +117,37 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
     params.schedule = plan.schedule;
     params.layouts = plan.layouts;
     for (std::size_t g = 0; g < launched.size(); ++g) {
-      GroupParams& group = params.groups[g];
-      Product& product = group.product = launched[g];
-      describe_output(product, exchanged, plan.cluster, group);
-      if (exchanged) std::swap(product.a, product.b);
-      group.tiling = plan.tilings[g];
-      group.code_transport = describe_codes(product.b, kTileRows, params.code_maps[g]);
-      group.scale_transport = describe_scales(product.b);
-      group.expanded = expanded;
-      group.token_flags = flags_of(expanded, product.a, route);
-      if (route.expands) {
-        expanded += plan::expanded_bytes(product.a, route);
-      } else {
-        group.token_transport = describe_codes(product.a, kFp8Box, params.token_maps[g]);
-        // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
-        for (Transport* transport : {&group.token_transport, &group.code_transport}) {
-          if (*transport == Transport::async) *transport = Transport::bytes;
-        }
-      }
+      describe_group(launched[g], route, expanded, launched[g].a, g, params);
+      params.groups[g].tiling = plan.tilings[g];
+      expanded += plan::expanded_bytes(launched[g].a, route);
     }
     params.ends_pass = &launched.back() == &products.back();
-    launch_dependent(kernel_of(route.scheme),
-                     {plan.schedule.block_count * plan.cluster, kThreads, kSharedBytes, plan.cluster}, &params, stream);
+    run(params, route.scheme, stream);
     params.continues_pass = true;
   });
+}
+
+void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
+            cudaStream_t stream) {
+  const auto& [product, experts] = plan.routed;
+  Fp8Params params{};
+  params.ends_pass = true;
+  params.has_token_flags = is_mx(product.a.kind);
+  params.splits = plan.route.splits ? 1 : 0;
+  params.cluster = 1;
+  params.expanded_rows_apart = plan.expanded_rows_apart();
+  params.cuts = cuts_of(plan);
+  params.experts = experts;
+  if (plan::uses_fp8_cores(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
+  params.schedule = plan::Schedule::endless(hardware.multiprocessors);
+  describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
+  params.groups[0].tiling.stages = plan::stage_count(product.a.cols) << params.splits;
+  params.groups[0].tiling.bands = ceil_div(plan.expected_rows, kTileRows);
+  for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
+    params.expert_count = ceil_div(experts.count - params.first_expert, launches);
+    run(params, plan.route.scheme, stream);
+    params.first_expert += params.expert_count;
+  }
 }
 
 }  // namespace blockscale::cuda::sm90

@@ -23,8 +23,8 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
 }
 
 __device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring) {
-  const std::int64_t stage_bytes = std::int64_t{ceil_div(tile.group.product.a.rows, kOctet)} * kOctetBytes;
-  const std::byte* from = tile.group.expanded + std::int64_t{tile.tokens.first / kOctet} * kOctetBytes;
+  const std::int64_t stage_bytes = std::int64_t{tile.group.expanded_octets} * kOctetBytes;
+  const std::byte* from = tile.group.expanded + std::int64_t{tile.expanded_row() / kOctet} * kOctetBytes;
   const int bytes = ceil_div(tile.tokens.count, kOctet) * kOctetBytes;
   fill_stages(tile, ring, [&](int stage) {
     if (!ptx::elect_one()) return;
@@ -33,18 +33,20 @@ __device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& rin
   });
 }
 
-/// Four bytes from any address.
-__device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from) {
+/// Up to four bytes from any address.
+__device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from, int bytes = 4) {
   std::uint32_t word = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) word |= std::uint32_t{from[i]} << 8 * i;
+  for (int i = 0; i < 4; ++i) word |= i < bytes ? std::uint32_t{from[i]} << 8 * i : 0;
   return word;
 }
 
 /// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
-template <int RowBytes, int BoxRows, int MostRows>
+/// With `Halves`, the second half of a slot has the rows that come `Gate::half` after those of the first.
+template <int RowBytes, int BoxRows, int MostRows, bool Halves = false>
 struct CodeLoader {
   const Matrix& matrix;
+  const MatrixSteps& steps;
   const CUtensorMap& map;
   Transport transport;
   Rows rows;
@@ -53,36 +55,49 @@ struct CodeLoader {
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
     if (transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
-      const Boxes boxes(*this);
+      const Boxes boxes(*this, tile);
       fill_stages(tile, ring, [&](int stage) {
         if (!ptx::elect_one()) return;
         ptx::barrier_arrive_expecting(ring.filled(), boxes.count * BoxRows * RowBytes);
-        boxes.each(stage >> tile.splits, [&](int i, int x, int y) {
-          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes, map, x, y, ring.filled(), eviction);
+        boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {
+          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes, map, at, ring.filled(), eviction);
         });
       });
     } else {
       fill_stages(tile, ring, [&](int stage) {
-        gather(ring.slot(), stage >> tile.splits);
+#pragma unroll 1
+        for (int row = 0; row < MostRows; row += kPartRows) {
+          const std::uint8_t* first = matrix.codes + tile.expert * steps.codes + row_at(tile, row) * matrix.code_stride;
+          gather(ring.slot() + row * RowBytes, first, stage >> tile.params.splits);
+        }
         ring.publish_copies();
       });
     }
   }
 
  private:
+  static constexpr int kPartRows = Halves ? MostRows / 2 : MostRows;
+
+  /// The operand's row that a row of the slot holds.
+  [[nodiscard]] __device__ int row_at(const Tile& tile, int row) const {
+    return rows.first + (Halves && row >= kPartRows ? row - kPartRows + tile.gate().half : row);
+  }
+
   /// Where TMA finds the rows. To it, prepared weights are one column of tiles.
   struct Boxes {
     int count;
+    int matrix;
     int2 step;  ///< From one stage to the next.
     std::array<int, MostRows / BoxRows> tops;
 
-    __device__ explicit Boxes(const CodeLoader& loader)
-        : count(MostRows == BoxRows ? 1 : ceil_div(loader.rows.count, BoxRows)),
+    __device__ Boxes(const CodeLoader& loader, const Tile& tile)
+        : count(MostRows == BoxRows || Halves ? MostRows / BoxRows : ceil_div(loader.rows.count, BoxRows)),
+          matrix(loader.steps.codes == 0 ? 0 : tile.expert),
           step(loader.matrix.tiled ? int2{0, Tiled::kRows} : int2{RowBytes, 0}) {
       const int stages = loader.matrix.tiled ? plan::stage_count(loader.matrix.cols) : 1;
 #pragma unroll
       for (int i = 0; i < MostRows / BoxRows; ++i) {
-        const unsigned row = loader.rows.first + i * BoxRows;
+        const unsigned row = loader.row_at(tile, i * BoxRows);
         tops[i] = static_cast<int>(row / Tiled::kRows * Tiled::kRows * stages + row % Tiled::kRows);
       }
     }
@@ -91,20 +106,20 @@ struct CodeLoader {
     __device__ __forceinline__ void each(int stage, Visit visit) const {
 #pragma unroll
       for (int i = 0; i < MostRows / BoxRows; ++i) {
-        if (i == 0 || i < count) visit(i, stage * step.x, tops[i] + stage * step.y);
+        if (i == 0 || i < count) visit(i, int3{stage * step.x, tops[i] + stage * step.y, matrix});
       }
     }
   };
 
   /// A lane copies 8 bytes of every second or fourth row.
-  __device__ __forceinline__ void gather(ptx::Shared slot, int stage) const {
+  __device__ __forceinline__ void gather(ptx::Shared slot, const std::uint8_t* first_row, int stage) const {
     constexpr int kPieces = RowBytes / 8;
     constexpr int kStep = 32 / kPieces;
     const int first = static_cast<int>(threadIdx.x % 32 / kPieces);
     const int byte = static_cast<int>(threadIdx.x % 32 % kPieces) * 8;
     if (first >= kStep) return;
     const bool present = byte < min(matrix.cols - stage * kStageK, kStageK) * RowBytes / kStageK;
-    const std::uint8_t* from = matrix.codes + (rows.first + first) * matrix.code_stride + (stage * RowBytes + byte);
+    const std::uint8_t* from = first_row + first * matrix.code_stride + (stage * RowBytes + byte);
     const std::int64_t step = kStep * matrix.code_stride;
     if (present && transport == Transport::async) {
 #pragma unroll 4

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "plan/sm90_plan.hpp"
+#include "plan/sm90_routed.hpp"
 
 namespace blockscale::cuda::sm90 {
 
@@ -21,6 +21,10 @@ inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
 /// FP8 tokens are loaded in boxes of this many, which share their block scale if any do.
 inline constexpr int kFp8Box = 64;
 
+/// Where b is gate rows and then up rows, a tile has half of its rows from each. They are loaded in boxes of this many,
+/// which never straddle two tiles of prepared weights.
+inline constexpr int kHalvesBox = 16;
+
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
   tma,    ///< 16-byte aligned codes, or interleaved scales.
@@ -34,8 +38,9 @@ struct GroupParams {
   Transport code_transport;
   Transport scale_transport;
   bool paired;   ///< N is even and every row of the output is aligned to two elements.
-  bool direct;   ///< It is also plain enough to be stored straight from registers.
+  bool direct;   ///< Results are finished straight from registers, and if their ending is plain, stored too.
   bool uniform;  ///< The epilogue treats all tokens alike.
+  std::int32_t expanded_octets;
   const std::byte* expanded;
   const std::uint8_t* token_flags;
   Product product;  ///< For FP8 schemes a and b are exchanged, but not their parts in the epilogue.
@@ -48,8 +53,13 @@ struct Params {
   bool ends_pass;
   bool has_token_flags;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
-  bool exchanged;
   std::uint8_t cluster;
+  /// The experts of this launch. If there are any, they share the first group, and the next three are used.
+  std::int32_t expert_count;
+  std::int32_t first_expert;
+  std::int32_t expanded_rows_apart;
+  Cuts cuts;
+  Experts experts;  ///< Its steps of a and b are exchanged with those.
   plan::Schedule schedule;
   std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;
   std::array<GroupParams, plan::kMaxGroups> groups;

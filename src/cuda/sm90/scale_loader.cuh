@@ -17,16 +17,22 @@ class ScaleByteLoader {
  public:
   /// `place` is where a slot has its scales.
   __device__ ScaleByteLoader(const Tile& tile, int place)
-      : tile_(tile), b_(tile.group.product.b), place_(place), blocks_(b_.cols / (kStageK / Blocks)) {}
+      : tile_(tile),
+        b_(tile.group.product.b),
+        scales_(tile.b().scales),
+        place_(place),
+        blocks_(b_.cols / (kStageK / Blocks)) {}
 
   __device__ __forceinline__ void load(Ring& ring) const {
-    if (b_.scales == nullptr || (tile_.group.scale_transport == Transport::tma && scale_thread() >= 32)) {
+    if (scales_ != nullptr && tile_.gate().half != 0) {
+      load_halves(ring);
+    } else if (scales_ == nullptr || (tile_.group.scale_transport == Transport::tma && scale_thread() >= 32)) {
       fill_stages(tile_, ring, [&](int) { ring.publish(); });
     } else if (b_.interleaved) {
       load_atoms(ring);
     } else {
       fill_stages(tile_, ring, [&](int stage) {
-        const int block = (stage >> tile_.splits) * Blocks;
+        const int block = (stage >> tile_.params.splits) * Blocks;
         if (tile_.group.scale_transport == Transport::async && block + Blocks <= blocks_) {
           gather_words(ring.slot() + place_, block);
         } else if (block > 0 && block + Blocks + 4 <= blocks_) {
@@ -43,9 +49,9 @@ class ScaleByteLoader {
   __device__ __forceinline__ void load_atoms(Ring& ring) const {
     constexpr int kStageBytes = Blocks * kTileRows;
     const std::int64_t band_bytes = std::int64_t{ceil_div(blocks_, Interleaved::kBlocks)} * Interleaved::kAtomBytes;
-    const std::uint8_t* band = b_.scales + tile_.weights.first / kTileRows * band_bytes;
+    const std::uint8_t* band = scales_ + tile_.weights.first / kTileRows * band_bytes;
     fill_stages(tile_, ring, [&](int stage) {
-      const std::int64_t done = std::int64_t{stage >> tile_.splits} * kStageBytes;
+      const std::int64_t done = std::int64_t{stage >> tile_.params.splits} * kStageBytes;
       const int bytes = band_bytes - done < kStageBytes ? Interleaved::kAtomBytes : kStageBytes;
       if (tile_.group.scale_transport != Transport::tma) {
 #pragma unroll 2
@@ -60,6 +66,34 @@ class ScaleByteLoader {
     });
   }
 
+  /// For gate rows and up rows, whose scales it puts in the order of the tile's columns. Four scales are adjacent in
+  /// either layout. A thread takes a gate row and its up row.
+  __device__ __forceinline__ void load_halves(Ring& ring) const {
+    static_assert(2 * kScaleThreads == kTileRows);
+    const int column = 2 * static_cast<int>(scale_thread());
+    const int row = (tile_.weights.first + min(column, tile_.weights.count - 1)) / 2;
+    const Matrix own = tile_.b();
+    const std::array rows{own.scale_at(row, 0), own.scale_at(row + tile_.gate().half, 0)};
+    fill_stages(tile_, ring, [&](int stage) {
+#pragma unroll
+      for (int word = 0; word < Blocks; word += 4) {
+        const int block = (stage >> tile_.params.splits) * Blocks + word;
+        const std::int64_t offset = std::int64_t{block} * (b_.interleaved ? Interleaved::kRows : 1);
+        const bool whole = tile_.group.scale_transport != Transport::bytes && block + 4 <= blocks_;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const ptx::Shared to = ring.slot() + place_ + scale_place<Blocks>(2 * scale_thread() + i, word);
+          if (whole) {
+            ptx::copy_async<4>(to, rows[i] + offset);
+          } else {
+            ptx::store_shared<4>(to, read_word(rows[i] + offset, blocks_ - block));
+          }
+        }
+      }
+      ring.publish_copies();
+    });
+  }
+
   /// Calls visit(i, address, place) for the thread's `Bytes` scales of its i-th row among `Count` from `first_row`.
   template <int Bytes, int Count = kTileRows, class Visit>
   __device__ __forceinline__ void each_piece(int first_row, int first_block, Visit visit) const {
@@ -67,7 +101,7 @@ class ScaleByteLoader {
     const int row = first_row + static_cast<int>(scale_thread() * Bytes / Blocks);
     const int block = static_cast<int>(scale_thread() * Bytes % Blocks);
     const int rows_left = first_block + block < blocks_ ? tile_.weights.count - row : 0;
-    const std::uint8_t* from = b_.scales + (tile_.weights.first + row) * b_.scale_stride + first_block + block;
+    const std::uint8_t* from = scales_ + (tile_.weights.first + row) * b_.scale_stride + first_block + block;
 #pragma unroll
     for (int i = 0; i < Count / kStep; ++i, from += kStep * b_.scale_stride) {
       if (i * kStep < rows_left) visit(i, from, scale_place<Blocks>(row, block) + scale_place<Blocks>(i * kStep, 0));
@@ -85,7 +119,7 @@ class ScaleByteLoader {
     constexpr int kStep = kScaleThreads * 4 / Blocks;
     const int first_row = static_cast<int>(scale_thread() * 4 / Blocks);
     const int first_block = static_cast<int>(scale_thread() * 4 % Blocks);
-    const std::uint8_t* const start = b_.scales + (block + first_block);
+    const std::uint8_t* const start = scales_ + (block + first_block);
     std::array<uint3, kTileRows / kStep> words;
 #pragma unroll
     for (int i = 0; i < kTileRows / kStep; ++i) {
@@ -119,6 +153,7 @@ class ScaleByteLoader {
 
   const Tile& tile_;
   const Matrix& b_;
+  const std::uint8_t* scales_;
   int place_;
   int blocks_;
 };
@@ -147,8 +182,8 @@ template <bool Tokens, bool EachToken>
 __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) {
   constexpr int kAtOnce = 4;
   constexpr int kStep = kScaleThreads / kAtOnce;
-  const BlockScales of_tokens(tile.group.product.a);
-  const BlockScales of_rows(tile.group.product.b);
+  const BlockScales of_tokens(tile.a());
+  const BlockScales of_rows(tile.b());
   const auto within = [](Rows rows, int index) { return rows.first + min(index, rows.count - 1); };
   std::array<float, kTileRows / kStep> row_scales;
   row_scales.fill(1.0F);
@@ -164,7 +199,8 @@ __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) 
         box_scale = *of_tokens.at(within(tile.tokens, row * kFp8Box), stage);
 #pragma unroll
       for (int j = 0; j < kTileRows / kStep && of_rows.exist(); ++j) {
-        row_scales[j] = *of_rows.at(within(tile.weights, row + j * kStep), stage);
+        const int column = within(tile.weights, row + j * kStep);
+        row_scales[j] = *of_rows.at(Tokens ? column : tile.gate().row_of_b(column), stage);
       }
     }
     ring.wait_released();

@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "plan/backend.hpp"
-#include "plan/route.hpp"
+#include "plan/routed_plan.hpp"
 
 namespace blockscale::cuda::sm90 {
 
@@ -17,5 +17,8 @@ int resident_clusters(int size);
 /// Runs one pass. `expanded` holds the expansion, if the route has one.
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream);
+
+void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
+            cudaStream_t stream);
 
 }  // namespace blockscale::cuda::sm90

@@ -12,36 +12,26 @@ namespace blockscale::cuda::sm90 {
 class HeldTerms {
  public:
   __device__ HeldTerms(const Tile& tile, unsigned thread, bool exchanged) {
-    const Epilogue& epilogue = tile.group.product.epilogue;
+    const Epilogue epilogue = tile.epilogue();
     const Values& own = exchanged ? epilogue.a_scale : epilogue.b_scale;
     const Values& other = exchanged ? epilogue.b_scale : epilogue.a_scale;
-    const int row = tile.weights.first + min(static_cast<int>(exchanged ? natural_row(thread, thread % 2)
-                                                                        : OwnedRows(thread).row(thread % 2)),
-                                             tile.weights.count - 1);
+    int row = static_cast<int>(exchanged ? natural_row(thread, thread % 2) : OwnedRows(thread).row(thread % 2));
+    row = tile.weights.first + min(row, tile.weights.count - 1);
+    if (!exchanged) row = epilogue.gate.row_of_b(row);
     tile.wait_for_inputs();
-    factor_ = thread % 4 < 2 ? bits(own, row) : thread % 4 == 2 ? bits(epilogue.alpha, 0) : bits(other, 0);
-    bias_ = exchanged ? 0 : bits(epilogue.bias, row);
+    factor_ = thread % 4 < 2 ? own.bits(row) : thread % 4 == 2 ? epilogue.alpha.bits(0) : other.bits(0);
+    bias_ = exchanged ? 0 : epilogue.bias.bits(row);
   }
 
   [[nodiscard]] __device__ float own_scale(int row) const { return from_lane(bits_as<float>(factor_), row); }
   [[nodiscard]] __device__ float alpha() const { return from_lane(bits_as<float>(factor_), 2); }
   [[nodiscard]] __device__ float first_other_scale() const { return from_lane(bits_as<float>(factor_), 3); }
 
-  [[nodiscard]] __device__ float bias(int row, DType dtype) const {
-    const auto half = static_cast<std::uint16_t>(bias_);
-    return from_lane(dtype == DType::float32   ? bits_as<float>(bias_)
-                     : dtype == DType::float16 ? Float16::widen(half)
-                                               : BFloat16::widen(half),
-                     row);
+  [[nodiscard]] __device__ float bias(int row, const Values& values) const {
+    return from_lane(values.widen(bias_), row);
   }
 
  private:
-  __device__ static std::uint32_t bits(const Values& values, int index) {
-    if (values.data == nullptr) return bits_as<std::uint32_t>(values.constant);
-    if (values.dtype == DType::float32) return static_cast<const std::uint32_t*>(values.data)[index * values.stride];
-    return static_cast<const std::uint16_t*>(values.data)[index * values.stride];
-  }
-
   __device__ static float from_lane(float value, int lane) { return __shfl_sync(~0U, value, lane, 4); }
 
   std::uint32_t factor_;
@@ -58,7 +48,7 @@ class TokenTerms {
   __device__ __forceinline__ void stage(const Tile& tile, unsigned thread, bool exchanged) const {
     static_assert(kMultipliers == kMaxTokens);
     if (uniform_) return;
-    const Epilogue& epilogue = tile.group.product.epilogue;
+    const Epilogue epilogue = tile.epilogue();
     const int token = tile.tokens.first + min(static_cast<int>(thread), tile.tokens.count - 1);
     const uint2 terms = exchanged ? bits_as<uint2>(epilogue.column(token)) : bits_as<uint2>(epilogue.row(token));
     ptx::sync_threads<kMultipliers>();  // until the tile before this one is stored

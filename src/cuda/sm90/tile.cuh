@@ -2,38 +2,33 @@
 #pragma once
 
 #include "cuda/common/repair.cuh"
-#include "cuda/common/ring.cuh"
-#include "cuda/sm90/params.hpp"
+#include "cuda/sm90/expert_schedule.cuh"
 
 namespace blockscale::cuda::sm90 {
 
 /// Whatever a tile holds past the counts of its rows is junk, and is never stored.
 struct Tile {
+  const Params& params;
   const GroupParams& group;
+  int expert;
   Rows weights;
   Rows tokens;
+  int skipped;      ///< The first tokens, which are another expert's.
   int first_stage;  ///< This block's share of K.
   int stages;
-  int splits;
   bool waits;
 
-  /// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
-  __device__ Tile(const Params& params, const plan::TileWalk& walk, bool reads_expansion = false)
-      : group(params.groups[walk.group()]),
-        splits(params.splits),
-        waits(!params.continues_pass && (params.exchanged || reads_expansion)) {
-    const auto part = [](int index, int size, int total) {
-      return Rows{index * size, min(size, total - index * size)};
-    };
-    const auto [a_part, b_part] = group.tiling.order.place_of(walk.tile());
-    const auto band = static_cast<int>(params.exchanged ? a_part : b_part);
-    const auto strip = static_cast<int>(params.exchanged ? b_part : a_part);
-    const auto block = static_cast<int>(ptx::block_in_cluster());
-    weights = part(band, kTileRows, group.product.b.rows);
-    tokens = part(strip, group.tiling.tokens, group.product.a.rows);
-    first_stage = block * group.tiling.stages + min(block, group.tiling.extra_stages);
-    stages = group.tiling.stages + (block < group.tiling.extra_stages ? 1 : 0);
+  /// With the expert's part of each operand.
+  [[nodiscard]] __device__ Matrix a() const { return part_of(group.product.a, params.experts.a, expert); }
+  [[nodiscard]] __device__ Matrix b() const { return part_of(group.product.b, params.experts.b, expert); }
+  [[nodiscard]] __device__ Epilogue epilogue() const {
+    return part_of(group.product.epilogue, params.experts.epilogue, expert);
   }
+
+  [[nodiscard]] __device__ const Gate& gate() const { return group.product.epilogue.gate; }
+
+  /// Where the first token is in the expansion.
+  [[nodiscard]] __device__ int expanded_row() const { return expert * params.expanded_rows_apart + tokens.first; }
 
   /// Comes before any use of global memory, and as late as it can, so that all else is ready when the wait ends.
   __device__ void wait_for_inputs() const {
@@ -42,6 +37,55 @@ struct Tile {
     ptx::allow_next_kernel();
   }
 };
+
+/// Calls visit(tile, group) for each of a block's tiles. A whole warp calls it.
+/// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
+template <Scheme S, class Visit>
+__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool reads_expansion, Visit visit) {
+  constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  plan::TileWalk walk(params.schedule, block);
+  do {
+    const GroupParams& group = params.groups[walk.group()];
+    const Tiling& tiling = group.tiling;
+    ExpertTile place{};
+    if (params.expert_count != 0) {
+      place = ExpertSchedule<S>(params).find(walk.snaking_tile());
+      if (place.a_rows.count == 0) return;
+    } else {
+      const auto part = [](unsigned index, int size, const Matrix& x) {
+        return Rows{static_cast<int>(index) * size, min(size, x.rows - static_cast<int>(index) * size)};
+      };
+      const auto [a_part, b_part] = tiling.order.place_of(walk.tile());
+      place.a_rows =
+          kExchanged ? part(a_part, kTileRows, group.product.b) : part(a_part, tiling.tokens, group.product.a);
+      place.b_rows =
+          kExchanged ? part(b_part, tiling.tokens, group.product.a) : part(b_part, kTileRows, group.product.b);
+    }
+    const auto rank = static_cast<int>(ptx::block_in_cluster());
+    visit(Tile{params, group, place.expert, kExchanged ? place.a_rows : place.b_rows,
+               kExchanged ? place.b_rows : place.a_rows, kExchanged ? 0 : place.skipped,
+               rank * tiling.stages + min(rank, tiling.extra_stages),
+               tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
+               !params.continues_pass && (kExchanged || reads_expansion)},
+          walk.group());
+  } while (walk.advance());
+}
+
+/// The octets of a tile that one block of a cluster stores. The blocks take turns, `1 << shift` octets at a time.
+struct OctetShare {
+  int blocks;
+  int shift;
+
+  [[nodiscard]] __device__ int operator[](int index) const {
+    const int turn = index >> shift;
+    return ((turn * blocks + static_cast<int>(ptx::block_in_cluster()) - turn) << shift) + index;
+  }
+};
+
+/// The row of a slot that holds the codes for a column of the tile.
+__device__ __forceinline__ unsigned slot_row(const Gate& gate, unsigned column) {
+  return gate.half == 0 ? column : column / 2 + column % 2 * (kTileRows / 2);
+}
 
 /// A slot holds the codes of each row, swizzled as TMA does if they are 128 bytes. A slot of FP8 tokens is the same.
 template <int RowBytes>

@@ -17,14 +17,14 @@ class WeightRuns {
     for (unsigned i = 0; i < 2; ++i) {
       // The junk past the last row could look strained.
       const unsigned row = min(OwnedRows(thread).row(i), static_cast<unsigned>(tile.weights.count - 1));
-      code_places_[i] = ptx::opaque(code_place<kRowBytes>(row, run * kRowBytes / 4));
+      code_places_[i] = ptx::opaque(code_place<kRowBytes>(slot_row(tile.gate(), row), run * kRowBytes / 4));
       scale_places_[i] = ptx::opaque(kTileRows * kRowBytes + scale_place<4 * kScaleBytes>(row, run * kScaleBytes));
     }
     const Matrix& b = tile.group.product.b;
 #pragma unroll
     for (int j = 0; j < kScaleBytes; ++j) {
       const int stages = (b.cols + kStageK - 1 - static_cast<int>(run) * kRun - j * kRun / 2) / kStageK;
-      scale_ends_[j] = is_fp8(b.kind) ? 0 : min((stages << tile.splits) - tile.first_stage, tile.stages);
+      scale_ends_[j] = is_fp8(b.kind) ? 0 : min((stages << tile.params.splits) - tile.first_stage, tile.stages);
     }
   }
 

@@ -1,0 +1,54 @@
+// How a warp stores results, whatever their ending.
+#pragma once
+
+#include "format/experts.hpp"
+
+namespace blockscale::cuda {
+
+/// A finished result, for the endings that are not plain: those have 16 bits.
+__device__ __forceinline__ std::uint32_t finish_16(const Epilogue& epilogue, float sum, const ColumnTerms& column,
+                                                   const RowTerms& row) {
+  return epilogue.dtype == DType::float16 ? epilogue.finish<Float16>(sum, column, row)
+                                          : epilogue.finish<BFloat16>(sum, column, row);
+}
+
+/// The finished results of a row from column n on.
+struct FinishedRun {
+  RunPairs pairs;
+  int m;
+  int n;
+  bool present;
+};
+
+/// Every thread calls it. `other_half` trades a run's largest magnitude for that of the rest of its block.
+template <class OtherHalf>
+__device__ __forceinline__ void store_run(const Epilogue& epilogue, const FinishedRun& run, OtherHalf other_half) {
+  const auto bits = bits_as<RunBits<BFloat16>>(run.pairs);
+  float amax = run_amax<BFloat16>(bits);
+  if (epilogue.ending == Ending::quantized && epilogue.requantizer.format != Format::nvfp4) {
+    amax = larger_magnitude(amax, other_half(amax));
+  }
+  if (!run.present) return;
+  const auto block_amax = [amax](float) { return amax; };
+  epilogue.dtype == DType::float16 ? epilogue.store_run<Float16>(run.m, run.n, bits, block_amax)
+                                   : epilogue.store_run<BFloat16>(run.m, run.n, bits, block_amax);
+}
+
+/// Lane l has the sum of column first + l of row m, where `first` is a multiple of 32. Every lane calls it.
+/// Unless the ending is plain, the lanes that are `present` make up whole runs.
+__device__ __forceinline__ void store_columns(const Epilogue& epilogue, int m, int first, bool present, float sum,
+                                              const ColumnTerms& column, const RowTerms& row) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  if (epilogue.ending == Ending::plain) {
+    if (present) epilogue.store(m, first + lane, sum, column, row);
+    return;
+  }
+  const std::uint32_t own = finish_16(epilogue, sum, column, row);
+  const std::uint32_t pair = own | __shfl_down_sync(~0U, own, 1) << 16;
+  FinishedRun run{{}, m, first + lane, present && lane % kRunLength == 0};
+#pragma unroll
+  for (int i = 0; i < kRunLength / 2; ++i) run.pairs[i] = __shfl_sync(~0U, pair, 2 * i, kRunLength);
+  store_run(epilogue, run, [](float amax) { return __shfl_xor_sync(~0U, amax, kRunLength); });
+}
+
+}  // namespace blockscale::cuda

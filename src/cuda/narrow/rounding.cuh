@@ -1,0 +1,61 @@
+// Quantizes tokens to MXFP8 inside the narrow kernel. No codes are made: a value is rounded, in BF16, to what its code
+// and scale would stand for.
+#pragma once
+
+#include "cuda/common/decoders.cuh"
+#include "format/input.hpp"
+#include "format/mx_rules.hpp"
+
+namespace blockscale::cuda::narrow {
+
+/// Rounds to BF16 towards zero, and sets the last bit if that loses any. The largest magnitude then gives the same
+/// scale as before, and a second rounding, to E4M3's four bits, the same result as one.
+__device__ __forceinline__ RunPairs round_to_odd(const RunValues& values) {
+  const auto odd = [](float x) {
+    const auto bits = bits_as<std::uint32_t>(x);
+    return bits_as<float>(bits | ((bits & 0xFFFF) + 0xFFFF));
+  };
+  RunPairs pairs;
+#pragma unroll
+  for (int i = 0; i < kRunLength / 2; ++i) pairs[i] = top_halves(odd(values[2 * i]), odd(values[2 * i + 1]));
+  return pairs;
+}
+
+/// Neighbouring lanes have the halves of a block. Returns false if it is too near the ends of BF16's range.
+__device__ __forceinline__ bool round_to_mxfp8(RunPairs& pairs, Rule rule) {
+  float amax = run_amax<BFloat16>(bits_as<RunBits<BFloat16>>(pairs));
+  amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, 1));
+  const std::uint32_t byte = max(Mxfp8Rules(rule, {}).scale_byte(amax), 7U);
+  const auto twice = [](std::uint32_t exponent, std::uint32_t mantissa) {
+    return exponent * 0x00800080U + mantissa * 0x00010001U;
+  };
+  if (rule == Rule::floor) {  // the one under which values pass 448
+#pragma unroll
+    for (std::uint32_t& pair : pairs)
+      asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(twice(byte + 8, 0x60)));
+  }
+  // The last place of 24 times a value's power of two is E4M3's step there, so a sum with that rounds the value.
+  // Below E4M3's least normal number the step stays the same.
+  const auto least = bits_as<__nv_bfloat162>(byte >= E8M0::kNan ? ~0U : twice(byte - 6, 0x40));
+#pragma unroll
+  for (std::uint32_t& pair : pairs) {
+    const auto anchor = __hmax2_nan(bits_as<__nv_bfloat162>((pair & twice(0xFF, 0)) | twice(0, 0x40)), least);
+    const auto sum = __hfma2(anchor, bf16_power(4), bits_as<__nv_bfloat162>(pair));
+    pair = bits_as<std::uint32_t>(__hfma2(anchor, __hneg2(bf16_power(4)), sum));
+  }
+  return amax == 0 || (amax >= 0x1p-100F && amax < 0x1p120F) || !is_finite(amax);
+}
+
+/// The same value for any input, slowly. A warp has the 32 columns of a block.
+__device__ __forceinline__ double quantized_value(const QuantizingInput& how, const Matrix& a, int row, int col) {
+  const RunValues run = how.input.read(a, row, col / kRunLength * kRunLength);
+  float amax = run_amax<Float32>(bits_as<RunBits<Float32>>(run));
+  amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, kRunLength));
+  RunValues own{};
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i) own[0] = i == col % kRunLength ? run[i] : own[0];
+  const QuantizedRun quantized = Mxfp8Rules(how.rule, {}).quantize(own, amax);
+  return static_cast<double>(E4M3::decode(quantized.codes[0])) * E8M0::decode(quantized.scale);
+}
+
+}  // namespace blockscale::cuda::narrow

@@ -1,0 +1,26 @@
+// The end of a block's shared memory, which is the same whatever its rings are.
+#pragma once
+
+#include "cuda/common/ring.cuh"
+#include "cuda/sm90/params.hpp"
+
+namespace blockscale::cuda::sm90 {
+
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
+extern __shared__ __align__(1024) std::uint8_t shared_memory[];
+
+inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
+
+inline constexpr int kBarrierPlace = kSharedBytes - kBarrierBytes;
+inline constexpr int kCutCostPlace = kBarrierPlace + 2 * kRingBarrierBytes;
+inline constexpr int kTermPlace = kBarrierPlace - kTermBytes;
+inline constexpr int kAmaxPlace = kTermPlace - kAmaxBytes;
+inline constexpr int kExpertTablePlace = kAmaxPlace - kExpertTableBytes;
+static_assert(kCutCostPlace + kTileSizes.size() * sizeof(std::uint32_t) <= kSharedBytes);
+
+template <class T>
+__device__ __forceinline__ T* shared_at(int place) {
+  return reinterpret_cast<T*>(shared_memory + place);
+}
+
+}  // namespace blockscale::cuda::sm90

@@ -1,0 +1,22 @@
+#include "plan/sm90_routed.hpp"
+
+namespace blockscale::plan::sm90 {
+
+Cuts cuts_of(const RoutedPlan& plan) {
+  const SchemeTraits traits = traits_of(plan.route.scheme);
+  const int n = plan.routed.product.b.rows;
+  Cuts result{};
+  std::ranges::transform(kTileSizes, result.cuts.begin(), [&](int size) {
+    const int widest = widest_within(traits, plan.most_tokens != 0 ? plan.most_tokens : size);
+    const bool exchanged = uses_fp8_cores(plan.route.scheme);
+    const int b_rows = exchanged ? even_width(traits, n, widest) : kTileRows;
+    const auto parts = static_cast<std::uint32_t>(ceil_div(n, b_rows));
+    return Cut{exchanged ? kTileRows : widest, b_rows, parts, Divisor::of(parts)};
+  });
+  for (int i = 0; i < std::ssize(result.layouts); ++i) {
+    result.layouts[i] = lay_out(traits, (i + 1) * kOctet, kExpertTableBytes);
+  }
+  return result;
+}
+
+}  // namespace blockscale::plan::sm90
