@@ -7,6 +7,7 @@ find_package(tvm_ffi CONFIG REQUIRED)
 add_library(blockscale_python SHARED
   binding/arguments.cpp
   binding/functions.cpp
+  binding/fusions.cpp
   binding/products.cpp
   binding/qtensor.cpp
   binding/quantizers.cpp)

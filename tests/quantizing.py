@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blockscale as bs
-from blockscale import _prepare, _quantize
+from blockscale import _prepare, _quant, _quantize
 from support import assert_same_bits
 
 MX = {"e2m1": "mxfp4", "e2m3": "mxfp6_e2m3", "e3m2": "mxfp6_e3m2", "e4m3": "mxfp8"}
@@ -32,8 +32,8 @@ def poisoned_allocations():
         return array
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_quantize, "empty", poisoned)
-        patch.setattr(_prepare, "empty", poisoned)
+        for module in (_prepare, _quant, _quantize):
+            patch.setattr(module, "empty", poisoned)
         yield
 
 

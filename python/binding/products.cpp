@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "api/gemm.hpp"
+#include "fusions.hpp"
 #include "plan/validate.hpp"
 #include "reader.hpp"
 
@@ -91,7 +92,14 @@ void flatten(Array& a, Array& out, std::optional<Array>& row_scale) {
          "; expected leading dimensions that can be viewed as (batches, rows) without a copy");
 }
 
-/// (a, b, out, alpha, bias, row_scale, then the settings). Those at the end that are None may be left out.
+/// For an `a` that was flattened, whose batches are not the caller's but follow from strides.
+void expect_rows_alone(const Quantization& quantization, const Shape& a) {
+  if (a.batches > 1 && (quantization.global_scale == GlobalScaleMode::tensor || quantization.block_rows > 1)) {
+    refuse("quantize_a has a scale that spans rows; expected leading dimensions of a that can be viewed as one");
+  }
+}
+
+/// (a, b, out, alpha, bias, row_scale, the settings, then the fusions). Those at the end that are None may be left out.
 ffi::Any gemm(Reader& in) {
   Group group;
   std::optional<Array> a;
@@ -101,23 +109,34 @@ ffi::Any gemm(Reader& in) {
     a = in.array({"a"});
   }
   group.b = in.held_view({"b"});
-  Array out = in.array({"out"});
+  const ffi::AnyView result = in.next();
+  std::optional<Array> out = is_quantized(result) ? std::nullopt : std::optional(in.call.array({"out"}, result));
   const ffi::AnyView alpha = in.next();
   const std::optional<Array> bias = optional_array(in, {"bias"});
   std::optional<Array> row_scale = optional_array(in, {"row_scale"});
   const Settings settings = read_settings(in);
+  const Fusions fusions = read_fusions(in, a);
 
   const bool has_batches = !a || a->ndim == 2 || a->ndim == 3;
-  if (!has_batches) {
+  if (!has_batches && out) {
     if (group.b.shape.batches != 1) {
       refuse("b has shape ", group.b.shape, "; expected (N, K), since a has shape ", a->shape_text());
     }
-    flatten(*a, out, row_scale);
+    flatten(*a, *out, row_scale);
   }
   if (a) group.dense_a = read_only(dense(*a));
   const Shape& shape = plan::shape_of_a(group);
   const std::int64_t batches = has_batches ? shape.batches : 1;
-  group.out = output(out, settings);
+  group.input = fusions.input;
+  if (fusions.quantize_a) {
+    group.quantize_a = fusions.quantize_a->quantization(in.call, has_batches ? shape : Shape{1, 1, 1});
+    if (!has_batches) expect_rows_alone(*group.quantize_a, shape);
+  }
+  if (out) {
+    group.out = output(*out, settings);
+  } else {
+    group.quantized_out = fusions.result(in.call, result, plan::shape_of_result(group));
+  }
   group.alpha = in.call.factor({"alpha"}, alpha, {1, 1, batches});
   group.bias = optional_vector(bias, group.b.shape.rows, batches);
   group.row_scale = optional_vector(row_scale, shape.rows, shape.batches);

@@ -102,6 +102,16 @@ ffi::Any tag(Reader& in) {
   return encoding.tag();
 }
 
+/// () -> for each format: its name, the bits of a packed code, and the elements of a row that share a scale
+ffi::Any format_sizes(Reader& /*in*/) {
+  ffi::Array<ffi::Array<ffi::Any>> list;
+  for (int i = 0; !name(static_cast<Format>(i)).empty(); ++i) {
+    const auto format = static_cast<Format>(i);
+    list.push_back({ffi::String(std::string(name(format))), sizes_of(format).bits, sizes_of(format).block});
+  }
+  return list;
+}
+
 /// (data, scales, global scale, tag, then a DLPack table and a Python object for each tensor) -> a HeldView, and K
 ffi::Any view_qtensor(Reader& in) {
   const QuantizedView view = in.qtensor({});
@@ -113,10 +123,10 @@ ffi::Any view_qtensor(Reader& in) {
   return ffi::Array<ffi::Any>{ffi::ObjectRef(held), view.shape.cols};
 }
 
-/// (HeldView, ...) -> whether a tensor of any has been moved or reshaped
+/// (HeldView or None, ...) -> whether any is missing, or has a tensor that has been moved or reshaped
 ffi::Any any_stale(Reader& in) {
   bool stale = false;
-  while (!in.done() && !stale) stale = in.next().cast<const HeldView*>()->is_stale();
+  while (!in.done() && !stale) stale = in.peek() == nullptr || in.next().cast<const HeldView*>()->is_stale();
   return stale;
 }
 
@@ -159,6 +169,7 @@ QuantizedView quantized(Call& call, const Array& data, const Argument& scales_na
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
 BLOCKSCALE_BIND(tag)
+BLOCKSCALE_BIND(format_sizes)
 BLOCKSCALE_BIND(view_qtensor)
 BLOCKSCALE_BIND(any_stale)
 // NOLINTEND(bugprone-reserved-identifier)

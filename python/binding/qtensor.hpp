@@ -19,4 +19,15 @@ struct Encoding {
 QuantizedView quantized(Call& call, const Array& data, const Argument& scales_name, ffi::AnyView scales,
                         const Encoding& encoding);
 
+template <class T>
+Strided<T> writable(const Strided<const T>& rows) {
+  return {const_cast<T*>(rows.data), rows.row_stride, rows.batch_stride};
+}
+
+inline QuantizedOutput writable(const QuantizedView& out) {
+  return {out.format,           out.shape,        writable(out.codes),
+          writable(out.scales), out.scale_layout, writable(out.global_scale.array),
+          out.storage};
+}
+
 }  // namespace blockscale::python

@@ -1,59 +1,44 @@
 // Quantizers, conversions and prepared weights.
 #include <tvm/ffi/container/array.h>
 
+#include <utility>
+
 #include "format/formats.hpp"
+#include "fusions.hpp"
+#include "plan/prepared.hpp"
 #include "plan/validate_quantize.hpp"
-#include "reader.hpp"
 
 namespace blockscale::python {
 namespace {
 
-template <class T>
-Strided<T> writable(const Strided<const T>& rows) {
-  return {const_cast<T*>(rows.data), rows.row_stride, rows.batch_stride};
+/// (batches, rows, K)
+Shape read_shape(Reader& in) {
+  const auto batches = in.next().cast<std::int64_t>();
+  return {in.next().cast<std::int64_t>(), in.next().cast<std::int64_t>(), batches};
 }
 
-QuantizedOutput writable(const QuantizedView& out) {
-  return {out.format,           out.shape,        writable(out.codes),
-          writable(out.scales), out.scale_layout, writable(out.global_scale.array),
-          out.storage};
+/// (a name for matrices, their shape, a recipe). Refuses what would otherwise be found in their new QTensor.
+ffi::Any check_quantizable(Reader& in) {
+  const auto argument = in.next().cast<std::string>();
+  const Shape shape = read_shape(in);
+  const Recipe recipe = read_recipe(in).value();  // NOLINT(bugprone-unchecked-optional-access): it throws
+  plan::validate_shape({argument}, recipe.encoding.format, recipe.encoding.layout, shape, recipe.encoding.storage);
+  recipe.given_scale(in.call, shape);
+  return {};
 }
 
-/// The last dimensions of a QTensor's data, and of its scales.
-ffi::Any array_shapes(const Argument& argument, const Shape& shape, const Encoding& encoding) {
-  using Sizes = ffi::Array<std::int64_t>;
-  const auto& [format, layout, storage] = encoding;
-  plan::validate_shape(argument, format, layout, shape, storage);
-  const FormatSizes sizes = sizes_of(format, storage);
-  return ffi::Array<Sizes>{Sizes{shape.rows, code_bytes(format, {1, shape.cols}, storage)},
-                           layout == ScaleLayout::plain
-                               ? Sizes{ceil_div(shape.rows, sizes.block_rows), ceil_div(shape.cols, sizes.block)}
-                               : Sizes{scale_bytes(format, layout, shape, storage)}};
-}
-
-/// (x, tag) -> array_shapes
-ffi::Any quantized_shapes(Reader& in) {
-  const Shape shape = dense(in.array({"x"})).shape;
-  return array_shapes({"x"}, shape, in.encoding());
-}
-
-/// (HeldView, tag) -> array_shapes
-ffi::Any converted_shapes(Reader& in) {
-  const QuantizedView& q = in.held_view({"q"});
-  const Encoding encoding = in.encoding();
-  plan::validate_conversion(q, encoding.format);
-  return array_shapes({"q"}, q.shape, encoding);
-}
-
-/// (x, rule, mode, given scale, counts, then the data, scales and global scale to fill, and their tag)
+/// (x, a HeldView to fill, counts, a recipe, then what read_input takes)
 ffi::Any quantize(Reader& in) {
-  const DenseView x = read_only(dense(in.array({"x"})));
-  QuantizeOptions options{parse_or_default<Rule>({"rule"}, in.next()),
-                          parse<GlobalScaleMode>({"global_scale"}, in.next())};
-  const bool inverse = options.global_scale == GlobalScaleMode::inverse;
-  options.given = in.call.factor({inverse ? "inverse_global_scale" : "global_scale"}, in.next(), x.shape);
-  options.counts = in.call.counts(in.next(), x.shape);
-  const QuantizedOutput out = writable(in.qtensor({"out"}));
+  Array values = in.array({"x"});
+  const ffi::AnyView held = in.next();
+  const ffi::AnyView counts = in.next();
+  const Recipe recipe = read_recipe(in).value();  // NOLINT(bugprone-unchecked-optional-access): it throws
+  const InputOptions input = read_input(in, values);
+  const DenseView x = read_only(dense(values));
+  const QuantizedOutput out = recipe.output(in.call, held);
+  if (out.shape != x.shape) refuse("out has shape ", out.shape, "; expected ", x.shape);
+  const QuantizeOptions options{recipe.rule, recipe.mode.value_or(GlobalScaleMode::tensor),
+                                recipe.given_scale(in.call, x.shape), in.call.counts(counts, x.shape), input};
   const std::size_t workspace = out.global_scale.data == nullptr ? 0 : quantize_workspace(x.shape, options);
   blockscale::quantize(x, out, in.call.context(workspace), options);
   return {};
@@ -67,19 +52,45 @@ ffi::Any dequantize(Reader& in) {
   return {};
 }
 
-/// (HeldView, then the data and scales to fill, None, and their tag)
+/// (HeldView, format)
+ffi::Any check_conversion(Reader& in) {
+  const QuantizedView& q = in.held_view({"q"});
+  plan::validate_conversion(q, parse<Format>({"format"}, in.next()));
+  return {};
+}
+
+/// (HeldView, then the data, scales and global scale to fill, and their tag). With no global scale, q's is left out.
 ffi::Any convert(Reader& in) {
   QuantizedView q = in.held_view({"q"});
-  q.global_scale = {};  // the result shares it
   const QuantizedOutput out = writable(in.qtensor({"out"}));
+  if (out.global_scale.data == nullptr) q.global_scale = {};
   blockscale::convert(q, out, in.call.context(convert_workspace(q, out.format)));
   return {};
 }
 
-/// (HeldView) -> the size of its prepared buffer
-ffi::Any prepared_bytes(Reader& in) {
+/// (HeldView) -> the size of its prepared buffer, and whether its global scale varies by row and by batch
+ffi::Any prepared_size(Reader& in) {
   const QuantizedView& q = in.held_view({"q"});
-  return static_cast<std::int64_t>(blockscale::prepared_bytes(q, {in.call.device()}));
+  const auto [by_row, by_batch] = plan::axes_of(q.global_scale);
+  return ffi::Array<ffi::Any>{static_cast<std::int64_t>(prepared_bytes(q, {in.call.device()})), by_row, by_batch};
+}
+
+/// (buffer, the weight's tag and shape, and whether its global scale varies by row and by batch) -> a HeldView
+ffi::Any view_prepared(Reader& in) {
+  static constexpr float kAnyScale = 1;
+  const Array buffer = in.array({"the prepared buffer"});
+  const Encoding encoding = in.encoding();
+  QuantizedView q{encoding.format, read_shape(in)};
+  q.storage = encoding.storage;
+  q.global_scale.array = {&kAnyScale, in.next().cast<int>(), in.next().cast<int>()};
+  const std::size_t size = prepared_bytes(q, {in.call.device()});
+  expect_dtype(buffer, {kUint8});
+  if (buffer.ndim != 1 || std::cmp_not_equal(buffer.size(), size) || buffer.strides[0] > 1) {
+    refuse(buffer.name, " has shape ", buffer.shape_text(), "; expected ", size, " adjacent bytes");
+  }
+  const plan::PreparedLayout layout(q, in.call.device());
+  const QuantizedView view = as_view(layout.in({static_cast<std::byte*>(buffer.data), size}));
+  return ffi::ObjectRef(ffi::make_object<HeldView>(view, in.call.device()));
 }
 
 /// All that decides where the parts of a prepared weight lie.
@@ -93,27 +104,26 @@ std::string describe_weight(const QuantizedView& q) {
       " with a global scale for ", by_row ? "each row" : "all rows", " of ", by_batch ? "each batch" : "all batches");
 }
 
-/// (HeldView, buffer, and for a refill the buffer's HeldView) -> a HeldView of the buffer
+/// (HeldView, buffer, the buffer's HeldView)
 ffi::Any prepare(Reader& in) {
   const QuantizedView& q = in.held_view({"q"});
   const Array buffer = in.array({"out"});
-  if (!in.done()) {
-    const std::string held = describe_weight(in.held_view({"out"}));
-    if (describe_weight(q) != held) refuse("q is ", describe_weight(q), "; expected what out holds: ", held);
-  }
-  const std::span bytes(static_cast<std::byte*>(buffer.data), buffer.size());
-  return ffi::ObjectRef(ffi::make_object<HeldView>(blockscale::prepare(q, bytes, in.call.context()), in.call.device()));
+  const std::string held = describe_weight(in.held_view({"out"}));
+  if (describe_weight(q) != held) refuse("q is ", describe_weight(q), "; expected what out holds: ", held);
+  blockscale::prepare(q, std::span(static_cast<std::byte*>(buffer.data), buffer.size()), in.call.context());
+  return {};
 }
 
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
-BLOCKSCALE_BIND(quantized_shapes)
-BLOCKSCALE_BIND(converted_shapes)
+BLOCKSCALE_BIND(check_quantizable)
 BLOCKSCALE_BIND(quantize)
 BLOCKSCALE_BIND(dequantize)
+BLOCKSCALE_BIND(check_conversion)
 BLOCKSCALE_BIND(convert)
-BLOCKSCALE_BIND(prepared_bytes)
+BLOCKSCALE_BIND(prepared_size)
+BLOCKSCALE_BIND(view_prepared)
 BLOCKSCALE_BIND(prepare)
 // NOLINTEND(bugprone-reserved-identifier)
 

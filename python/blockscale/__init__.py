@@ -6,13 +6,16 @@ from blockscale._load import load
 from blockscale._prepare import Prepared, prepare
 from blockscale._products import explain_gemm, explain_grouped_gemm, gemm, grouped_gemm
 from blockscale._qtensor import QTensor
+from blockscale._quant import InverseRope, Quant
 from blockscale._quantize import convert, dequantize, quantize
 from blockscale._shards import concatenate, split, stack
 
 __all__ = [
     "Device",
+    "InverseRope",
     "Prepared",
     "QTensor",
+    "Quant",
     "built_backends",
     "concatenate",
     "convert",

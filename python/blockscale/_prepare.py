@@ -1,11 +1,12 @@
 """Weights in the order that a device's products read fastest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from blockscale._arrays import Array, empty, export
 from blockscale._library import library
-from blockscale._qtensor import QTensor, refuse_operand, views_of
+from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
+from blockscale._tracing import is_traced
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -20,7 +21,16 @@ class Prepared:
     shape: tuple[int, ...]
     block: tuple[int, int] | None
     _buffer: Array
-    _view: Any
+    _scale_axes: tuple[bool, bool]
+    """Whether the global scale varies by row, and by batch."""
+    _view: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        view = None
+        if not is_traced():
+            tag, shape = tag_of(self.format, "plain", self.block), (1, *self.shape)[-3:]
+            view = library.view_prepared(export("out", self._buffer), tag, *shape, *self._scale_axes)
+        object.__setattr__(self, "_view", view)
 
     @property
     def nbytes(self) -> int:
@@ -50,8 +60,8 @@ def prepare(q: QTensor, out: Prepared | None = None) -> Prepared:
         raise refuse_operand("q", q)
     (view,) = views_of([q])
     if out is None:
-        buffer = empty(q.data, (library.prepared_bytes(view),), "uint8")
-        return Prepared(q.format, q.shape, q.block, buffer, library.prepare(view, export("out", buffer)))
+        size, by_row, by_batch = library.prepared_size(view)
+        out = Prepared(q.format, q.shape, q.block, empty(q.data, (size,), "uint8"), (by_row, by_batch))
     if not isinstance(out, Prepared):
         raise TypeError(f"out is of type {type(out).__name__}; expected what prepare returned earlier")
     if q.shape != out.shape:

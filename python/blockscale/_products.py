@@ -8,6 +8,8 @@ import numpy as np
 from blockscale._arrays import Array, empty, export, export_factor, export_optional, float_type_name, is_array
 from blockscale._library import library
 from blockscale._qtensor import QTensor, any_stale, views_of
+from blockscale._quant import InverseRope, Quant, as_quant, export_fusions, joined_shape, new_qtensor, view_to_fill
+from blockscale._tracing import call_operator, is_traced
 
 Weights: TypeAlias = Any
 """A `QTensor`, or what `prepare` made of one."""
@@ -19,12 +21,17 @@ _DEFAULTS = (None,)
 def gemm(
     a: QTensor | Array,
     b: Weights,
-    out: Array | None = None,
+    out: Array | QTensor | None = None,
     out_dtype: Any = None,
     alpha: Array | float | None = None,
     bias: Array | None = None,
     row_scale: Array | None = None,
+    quantize_a: str | Quant | None = None,
+    out_format: str | Quant | None = None,
     *,
+    inverse_rope: InverseRope | None = None,
+    spans: bool = False,
+    side_by_side: bool = False,
     expected_m: int | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
@@ -38,30 +45,42 @@ def gemm(
         a: A QTensor of shape `[M, K]` or `[L, M, K]`. Or values that are used as they are, of shape `[..., K]`:
             bfloat16 or float16, and on the CPU also float32.
         b: A QTensor in any format, or prepared weights: `[N, K]`, or `[L, N, K]` if `a` is `[L, M, K]`.
-        out: Of `a`'s shape, with N for K; rows may be strided. It may not overlap an operand.
+        out: Of `a`'s shape, with N for K; rows may be strided. It may not overlap an operand. With
+            `out_format` it is a QTensor that is stored as that says.
         out_dtype: float32, float16 or bfloat16. By default that of `out`, else of an unquantized `a`, else bfloat16
             (float32 for NumPy).
         alpha: A number, or a float32 array of one element or of shape `[L, 1]`, read when the product runs.
         bias: `[N]` or `[L, N]`, in float32, float16 or bfloat16. It is added before the result is rounded.
         row_scale: `[M]` or `[L, M]`, in those types. It multiplies the rounded result, which is then rounded again.
+        quantize_a: Quantizes `a`, which may then be float32 anywhere, with the bits that `quantize` gives.
+        out_format: Rounds the result to bfloat16 and returns it as a QTensor: mxfp8, mxfp4, or nvfp4 with a given
+            global scale. N is a multiple of the format's block.
+        inverse_rope: Rotates `a` first, in FP32. Without `quantize_a` the values are then rounded to their own type.
+        spans: The last two dimensions of `a` are together K. The last is a multiple of 16; the other has any stride.
+        side_by_side: With `out_format`, returns `[L, M, N]` as `[M, L * N]`.
         expected_m: A tuning hint: the M to plan for. The real M may be anything.
         batch_invariant: Makes the bits of a row independent of M, of the other rows and of the hints.
         backend: `"sm90"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
         tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open.
     """
+    if is_traced():
+        fused = quantize_a, out_format, inverse_rope, spans, side_by_side
+        hints = expected_m, batch_invariant, backend, tile
+        return call_operator("gemm", a, b, out, out_dtype, alpha, bias, row_scale, *fused, *hints)
     settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     x, w = _operands(a, b)
     if out is None:
-        out = _new_output(a, b, out_dtype)
+        out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
     # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
-    c = out if getattr(out, "is_cuda", False) else export("out", out, written=True)
+    c = out if out_format is None and getattr(out, "is_cuda", False) else export_result(out, out_dtype, out_format)
     if alpha is not None or bias is not None or row_scale is not None:
         alpha = export_factor("alpha", alpha)
         bias, row_scale = export_optional("bias", bias), export_optional("row_scale", row_scale)
     try:
-        _gemm(x, w, c, alpha, bias, row_scale, *settings)
+        _gemm(x, w, c, alpha, bias, row_scale, *settings, *fusions)
     except (BufferError, RuntimeError, TypeError):
-        export("out", out)  # if the output is at fault, this names it
+        export_result(out, out_dtype, out_format)  # if the output is at fault, this names it
         raise
     return out
 
@@ -70,6 +89,11 @@ def explain_gemm(
     a: QTensor | Array,
     b: Weights,
     *,
+    quantize_a: str | Quant | None = None,
+    out_format: str | Quant | None = None,
+    inverse_rope: InverseRope | None = None,
+    spans: bool = False,
+    side_by_side: bool = False,
     expected_m: int | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
@@ -77,7 +101,10 @@ def explain_gemm(
 ) -> str:
     """Returns the back end, kernel and tiles that `gemm` would use, as text for a person."""
     settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
-    return str(_gemm(*_operands(a, b), export("out", _new_output(a, b, None)), None, None, None, *settings))
+    fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
+    operands = _operands(a, b)
+    out = export_result(new_result(a, b, None, out_format, spans, side_by_side), None, out_format)
+    return str(_gemm(*operands, out, None, None, None, *settings, *fusions))
 
 
 def grouped_gemm(
@@ -104,11 +131,14 @@ def grouped_gemm(
         bias: An array or None for each group.
         row_scale: Likewise.
     """
+    if is_traced():
+        hints = expected_m, batch_invariant, backend, tile
+        return list(call_operator("grouped_gemm", a, b, out, out_dtype, alpha, bias, row_scale, *hints))
     settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     operands, count = _grouped_operands(a, b), len(a)
     terms = () if alpha is None and bias is None and row_scale is None else _terms(alpha, bias, row_scale, count)
     if out is None:
-        out = [_new_output(x, w, out_dtype) for x, w in zip(a, b, strict=True)]
+        out = new_results(a, b, out_dtype)
     _length("out", out, count)
     as_they_are = count > 0 and getattr(out[0], "is_cuda", False)
     try:
@@ -131,8 +161,7 @@ def explain_grouped_gemm(
     """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
     settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
     operands = _grouped_operands(a, b)
-    out = [_new_output(x, w, None) for x, w in zip(a, b, strict=True)]
-    return str(_grouped_gemm(*settings, len(a), *operands, *_export_outputs(out)))
+    return str(_grouped_gemm(*settings, len(a), *operands, *_export_outputs(new_results(a, b, None))))
 
 
 def _settings(
@@ -199,13 +228,41 @@ def _export_outputs(out: Sequence[Array]) -> list[Any]:
     return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
-def _new_output(a: QTensor | Array, b: Weights, out_dtype: Any) -> Array:
-    dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
-    shape = [*a.shape]
-    shape[-1:] = (b.shape[-2],)
-    if not isinstance(a, QTensor):
-        return empty(a, shape, dtype)
-    return empty(a.data, shape, dtype or ("float32" if isinstance(a.data, np.ndarray) else "bfloat16"))
+def export_result(out: Any, out_dtype: Any, out_format: Any) -> Any:
+    if out_format is None:
+        return export("out", out, written=True)
+    if out_dtype is not None and float_type_name("out_dtype", out_dtype) != "bfloat16":
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected bfloat16 or None, since out_format rounds to that")
+    return view_to_fill(out, as_quant("out_format", out_format))
+
+
+def new_result(
+    a: Any,
+    b: Weights,
+    out_dtype: Any,
+    out_format: Any = None,
+    spans: bool = False,
+    side_by_side: bool = False,
+    **_: Any,
+) -> Any:
+    """An unfilled result of `gemm`, but for the padding of interleaved scales."""
+    quantized = isinstance(a, QTensor)
+    like = a.data if quantized else a
+    shape = (*(a.shape if quantized else joined_shape("a", a, spans))[:-1], b.shape[-2])
+    if out_format is None:
+        if out_dtype is not None:
+            return empty(like, shape, float_type_name("out_dtype", out_dtype))
+        return empty(like, shape, None if not quantized else "float32" if isinstance(like, np.ndarray) else "bfloat16")
+    if side_by_side and len(shape) == 3:
+        shape = shape[1], shape[0] * shape[2]
+    out = new_qtensor("the result", like, shape, as_quant("out_format", out_format))
+    if out.scales is not None and out.scale_layout == "interleaved":
+        out.scales[...] = 0
+    return out
+
+
+def new_results(a: Sequence[Any], b: Sequence[Weights], out_dtype: Any, **_: Any) -> list[Array]:
+    return [new_result(x, w, out_dtype) for x, w in zip(a, b, strict=True)]
 
 
 def _length(argument: str, items: Any, expected: int | None) -> int:

@@ -9,10 +9,14 @@ import numpy as np
 
 from blockscale._arrays import Array, export, export_factor, export_optional, is_array
 from blockscale._library import library
+from blockscale._tracing import is_traced
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
 _view_qtensor, any_stale = library.view_qtensor, library.any_stale
 _view_qtensor.release_gil = any_stale.release_gil = False  # they look at Python objects
+_BITS = {str(name): int(bits) for name, bits, _ in library.format_sizes()}
+BLOCKS = {str(name): int(block) for name, _, block in library.format_sizes()}
+"""The elements of a row that share a scale, in each format."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -45,6 +49,11 @@ class QTensor:
     _view: Any = field(init=False)
 
     def __post_init__(self) -> None:
+        if is_traced():  # it is checked, and gets its view, when the library first needs one
+            k = self.data.shape[-1] * 8 // code_bits(self.format, self.packed)
+            object.__setattr__(self, "shape", (*self.data.shape[:-1], k))
+            object.__setattr__(self, "_view", None)
+            return
         tag = tag_of(self.format, self.scale_layout, self.block, self.packed)
         scales = (export_optional if self.format == "fp8" else export)("scales", self.scales)
         arrays = export("data", self.data), scales
@@ -67,6 +76,10 @@ class QTensor:
 
     def __repr__(self) -> str:
         return f"QTensor({self.format}, shape={self.shape}, {self.scale_layout} scales, on {self.data.device})"
+
+
+def code_bits(format: str, packed: bool) -> int:
+    return _BITS[format] if packed else 8
 
 
 def tag_of(format: str, scale_layout: str, block: Any = None, packed: bool = True) -> int:

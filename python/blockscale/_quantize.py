@@ -1,13 +1,12 @@
 """Conversions between dense and quantized matrices, and from one quantized form to another."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from blockscale._arrays import (
     Array,
     empty,
     export,
-    export_factor,
     export_optional,
     float_type_name,
     is_array,
@@ -16,6 +15,18 @@ from blockscale._arrays import (
 from blockscale._library import library
 from blockscale._prepare import Prepared
 from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
+from blockscale._quant import (
+    InverseRope,
+    Quant,
+    check_writable,
+    export_input,
+    export_quant,
+    joined_shape,
+    new_parts,
+    new_qtensor,
+    view_to_fill,
+)
+from blockscale._tracing import call_operator, is_traced
 
 
 def quantize(
@@ -28,6 +39,10 @@ def quantize(
     block: tuple[int, int] | None = None,
     counts: Array | Sequence[int] | None = None,
     packed: bool = True,
+    *,
+    inverse_rope: InverseRope | None = None,
+    spans: bool = False,
+    out: QTensor | None = None,
 ) -> QTensor:
     """Quantizes `x`, with the same bits on every device.
 
@@ -45,42 +60,26 @@ def quantize(
         counts: The valid rows of each batch, as int32 on `x`'s device, or as a list, which is copied there.
             Other rows are never read, and become zeros.
         packed: False gives FP6 codes a byte each.
+        inverse_rope: Rotates `x` first, in FP32.
+        spans: The last two dimensions of `x` are together K. The last is a multiple of 16; the other has any stride.
+        out: To fill and return. It is stored as the other arguments say, and does not overlap them.
     """
-    source, tag = export("x", x), tag_of(format, scale_layout, block, packed)
-    data, scales = _empty_parts(x, format, library.quantized_shapes(source, tag))
-    if global_scale is None and inverse_global_scale is None and format in ("nvfp4", "fp8"):
-        global_scale = "tensor"
-    mode, given, stored_shape = _global_scale_source(x, global_scale, inverse_global_scale)
-    stored = None if stored_shape is None else empty(x, stored_shape, "float32")
-    valid = export_optional("counts", counts if counts is None or is_array(counts) else _count_array(counts, x))
-    outputs = (export_optional("out", array) for array in (data, scales, stored))
-    library.quantize(source, rule, mode, given, valid, *outputs, tag)
-    return QTensor(data, scales, format, stored, scale_layout, block, packed)
+    if is_traced():
+        options = global_scale, inverse_global_scale, rule, scale_layout, block, counts, packed
+        return cast(QTensor, call_operator("quantize", x, format, *options, inverse_rope, spans, out))
+    quant = Quant(format, global_scale, inverse_global_scale, rule, scale_layout, block, packed)
+    source, recipe, reading = export("x", x), export_quant(quant), export_input(inverse_rope, spans)
+    if out is None:
+        out = new_qtensor("x", x, joined_shape("x", x, spans), quant)
+    view = view_to_fill(out, quant)
+    valid = export_optional("counts", counts if counts is None or is_array(counts) else _count_array(counts, out.data))
+    library.quantize(source, view, valid, *recipe, *reading)
+    return out
 
 
-def _empty_parts(like: Array, format: str, shapes: Sequence[Sequence[int]]) -> tuple[Array, Array | None]:
-    """The data and the scales of a QTensor with the batches of `like`."""
-    data_shape, scales_shape = ((*like.shape[:-2], *shape) for shape in shapes)
-    scales = None if format == "fp8" else empty(like, scales_shape, "float32" if format == "fp8_block" else "uint8")
-    return empty(like, data_shape, "uint8"), scales
-
-
-def _global_scale_source(x: Array, scale: Any, inverse: Any) -> tuple[str, Any, tuple[int, ...] | None]:
-    """The library's mode, the factor that it is given, and the shape of what it stores, if anything."""
-    *batches, rows, _ = x.shape
-    if inverse is not None and scale is not None:
-        raise ValueError("global_scale and inverse_global_scale are both given; expected at most one")
-    if inverse is not None:
-        return "inverse", export_factor("inverse_global_scale", inverse), tuple(getattr(inverse, "shape", ()))
-    if scale is None:
-        return "tensor", None, None
-    if not isinstance(scale, str):
-        return "given", export_factor("global_scale", scale), tuple(getattr(scale, "shape", ()))
-    if scale == "row":
-        return "row", None, (*batches, rows)
-    if scale == "tensor":
-        return "tensor", None, (*batches, 1) if batches else ()
-    raise ValueError(f"global_scale is {scale!r}; expected 'tensor', 'row' or a value")
+def new_quantized(x: Array, spans: bool, **options: Any) -> QTensor:
+    """An unfilled result of `quantize`."""
+    return new_qtensor("x", x, joined_shape("x", x, spans), Quant(*[options[name] for name in Quant.__match_args__]))
 
 
 def _count_array(counts: Any, x: Array) -> Array:
@@ -92,19 +91,34 @@ def _count_array(counts: Any, x: Array) -> Array:
     )
 
 
-def dequantize(q: QTensor | Prepared, dtype: Any = None) -> Array:
-    """Returns the exact values rounded to float32, and then to `dtype` if that is float16 or bfloat16."""
+def dequantize(q: QTensor | Prepared, dtype: Any = None, *, out: Array | None = None) -> Array:
+    """Returns the exact values rounded to float32, and then to `dtype`, or `out`'s, if that is float16 or bfloat16."""
     if not isinstance(q, (QTensor, Prepared)):
         raise refuse_operand("q", q)
+    if is_traced():
+        return call_operator("dequantize", q, dtype, out)
     (view,) = views_of([q])
-    like = q.data if isinstance(q, QTensor) else q._buffer
-    out = empty(like, q.shape, "float32" if dtype is None else float_type_name("dtype", dtype))
-    library.dequantize(view, export("out", out))
+    if out is None:
+        out = new_dequantized(q, dtype)
+    values = export("out", out, written=True)
+    if dtype is not None and float_type_name("dtype", dtype) != float_type_name("out.dtype", out.dtype):
+        raise TypeError(f"out has dtype {out.dtype}; expected {float_type_name('dtype', dtype)}, the dtype")
+    library.dequantize(view, values)
     return out
 
 
+def new_dequantized(q: QTensor | Prepared, dtype: Any) -> Array:
+    like = q.data if isinstance(q, QTensor) else q._buffer
+    return empty(like, q.shape, "float32" if dtype is None else float_type_name("dtype", dtype))
+
+
 def convert(
-    q: QTensor, format: str | None = None, scale_layout: str | None = None, packed: bool | None = None
+    q: QTensor,
+    format: str | None = None,
+    scale_layout: str | None = None,
+    packed: bool | None = None,
+    *,
+    out: QTensor | None = None,
 ) -> QTensor:
     """Copies the codes and scales of `q` into another form, and shares its global scale. None keeps what `q` has.
 
@@ -114,15 +128,47 @@ def convert(
             other batch is quantized again by the `"rows"` rule, with one scale for each of its blocks.
         scale_layout: `"plain"` or, for nvfp4 and MX, `"interleaved"`.
         packed: Whether FP6 codes take three bytes for four, or a byte each.
+        out: To fill and return; then None means what it has. Its global scale is written if it is an array, and
+            otherwise must equal that of `q`.
     """
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
+    if is_traced():
+        if out is not None:
+            return cast(QTensor, call_operator("convert", q, format, scale_layout, packed, out))
+        # An operator's result may not share memory with its arguments.
+        bare = call_operator("convert", _with_global_scale(q, None), format, scale_layout, packed, None)
+        return _with_global_scale(bare, q.global_scale)
     (view,) = views_of([q])
+    stored = None
+    if out is None:
+        library.check_conversion(view, q.format if format is None else format)
+        out = new_converted(q, format, scale_layout, packed)
+    else:
+        _check_destination(out, q, format=format, scale_layout=scale_layout, packed=packed)
+        stored = export("out", out.global_scale) if is_array(out.global_scale) else None
+    tag = tag_of(out.format, out.scale_layout, out.block, out.packed)
+    library.convert(view, export("out", out.data), export_optional("out", out.scales), stored, tag)
+    return out
+
+
+def new_converted(q: QTensor, format: str | None, scale_layout: str | None, packed: bool | None) -> QTensor:
     format = q.format if format is None else format
     scale_layout = q.scale_layout if scale_layout is None else scale_layout
     packed = q.packed if packed is None else packed
     block = q.block if format == q.format else None
-    tag = tag_of(format, scale_layout, block, packed)
-    data, scales = _empty_parts(q.data, format, library.converted_shapes(view, tag))
-    library.convert(view, export("out", data), export_optional("out", scales), None, tag)
+    data, scales = new_parts("q", q.data, q.shape, Quant(format, None, None, None, scale_layout, block, packed))
     return QTensor(data, scales, format, q.global_scale, scale_layout, block, packed)
+
+
+def _with_global_scale(q: QTensor, global_scale: Array | float | None) -> QTensor:
+    return QTensor(q.data, q.scales, q.format, global_scale, q.scale_layout, q.block, q.packed)
+
+
+def _check_destination(out: QTensor, q: QTensor, **asked: Any) -> None:
+    check_writable(out)
+    for name, value in asked.items():
+        if value is not None and value != getattr(out, name):
+            raise ValueError(f"out.{name} is {getattr(out, name)!r}; expected {value!r}, the {name}")
+    if not is_array(out.global_scale) and (is_array(q.global_scale) or out.global_scale != q.global_scale):
+        raise ValueError(f"out.global_scale is {out.global_scale!r}; expected that of q, or an array to write it to")
