@@ -15,7 +15,7 @@ using plan::kStageK;
 
 // One of these blocks fits in the registers that the wide kernel's block leaves, so the two kernels can overlap.
 constexpr int kWarps = 4;
-constexpr int kRegisters = 48;
+constexpr int kRegisters = 56;
 
 /// What all of a launch's expansions look like.
 struct Form {
@@ -193,12 +193,11 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
   const unsigned covered = source.by_tasks.divide(task);
   const unsigned stage = task - covered * source.tasks();
   const auto expert = static_cast<int>(experts.masked ? covered / params.covered_octets : 0);
-  const Matrix a = part_of(source.a, experts.a, expert);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (expert >= experts.count) return;
   // Plain offsets are left unread, since that would delay every other read.
-  int rows = a.rows;
+  int rows = source.a.rows;
   if (experts.masked || experts.sources != nullptr) {
     const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, rows);
     rows = last.first + last.count;
@@ -208,6 +207,7 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
        octet += params.covered_octets) {
     int row = lane_row(octet, rows);
     if (row >= 0) row = experts.source_of(row);
+    const Matrix a = part_of(source.a, experts.a, expert);
     const unsigned place = expert * params.octets_apart + octet;
     if (stage < source.stages) {
       Expander(params.form, source, a, row, place, stage).run();

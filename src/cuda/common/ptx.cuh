@@ -18,6 +18,13 @@ __device__ __forceinline__ unsigned opaque(unsigned value) {
   return value;
 }
 
+/// The same for an address in global memory, which the compiler might else work out anew at each use.
+__device__ __forceinline__ const std::uint8_t* opaque(const std::uint8_t* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   std::uint32_t elected = 0;

@@ -46,8 +46,8 @@ class Stream {
     for (int i = 0; i < kRows; ++i) {
       const int column = min(first_row + static_cast<int>(threadIdx.x % 32 / 4) + 8 * i, b_.rows - 1);
       const int row = work.group.product.epilogue.gate.row_of_b(column);
-      codes_[i] = own.code_at(row, 0);
-      scales_[i] = own.scale_at(row, 0);
+      codes_[i] = ptx::opaque(own.code_at(row, 0));
+      scales_[i] = ptx::opaque(own.scale_at(row, 0));
     }
   }
 

@@ -17,6 +17,7 @@ class TokenSlots {
     const unsigned row = lane / kPieces;
     from_ =
         work.group.tokens + work.expert * params.token_step + (work.tokens.first + row) * stride_ + lane % kPieces * 16;
+    from_ = ptx::opaque(from_);
     rows_left_ = work.tokens.count - static_cast<int>(row);
     cols_left_ = work.group.product.a.cols - own_col();
     write_place_ = place(row, lane % kPieces);

@@ -13,25 +13,57 @@ using LoopOf = std::conditional_t<
     plan::uses_fp8_cores(S), Fp8Loop<S, Tokens>,
     std::conditional_t<plan::decodes_fp8_blocks(S), BlockScaledLoop<S, Tokens>, DecodingLoop<S, Tokens>>>;
 
-/// Where sums wait for their store, `stride` items an octet: in local memory, or for a cluster, where a block
-/// has one tile, in the shared memory that the rings have left.
-struct Parking {
-  float4* octets;
-  int stride;
+/// Where a thread's sums wait for their store: in local memory, or for a cluster, where a block has one tile, in the
+/// shared memory that the rings have left.
+class Parking {
+ public:
+  using Local = std::array<float4, kMaxTokens / kOctet>;
 
-  [[nodiscard]] __device__ Sums<kOctet> operator[](int octet) const {
-    const float4 sums = octets[octet * stride];
-    return {sums.x, sums.y, sums.z, sums.w};
+  __device__ Parking(Local& local, int cluster) : local_(local), cluster_(cluster) {}
+
+  __device__ static float4* shared(int octet) {
+    return shared_at<float4>(0) + multiplier_thread() + octet * kMultipliers;
   }
+
+  template <int Tokens>
+  __device__ __forceinline__ void park(const Sums<Tokens>& sums) const {
+    const auto copy = [&](float4* to, int stride) {
+#pragma unroll
+      for (int i = 0; i < Tokens / kOctet; ++i)
+        to[i * stride] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    };
+    if (cluster_ == 1) return copy(local_.data(), 1);
+    ptx::sync_threads<kMultipliers>();  // until both warpgroups are done with the rings
+    copy(shared(0), kMultipliers);
+  }
+
+  /// Those of four octets of a share. Past the last of the `octets`, it repeats that one.
+  [[nodiscard]] __device__ __forceinline__ auto read(const OctetShare& share, int done, int octets) const {
+    std::array<Sums<kOctet>, kRunOctets> sums;
+    const ptx::Shared start = ptx::shared_address(shared(0));
+#pragma unroll
+    for (int i = 0; i < kRunOctets; ++i) {
+      const int octet = min(share[done + i], octets - 1);
+      const float4 own =
+          cluster_ == 1 ? local_[octet] : bits_as<float4>(ptx::load_shared_16(start + octet * kOctetStep));
+      sums[i] = {own.x, own.y, own.z, own.w};
+    }
+    return sums;
+  }
+
+  static constexpr int kOctetStep = kMultipliers * sizeof(float4);  ///< In shared memory.
+
+ private:
+  Local& local_;
+  int cluster_;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// Finished pairs leave here in registers, but no sum does: ptxas could not place those to suit every width, and would
 /// serialize wgmma.
-template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step, class MakeStore,
-          class FindParking>
+template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step, class MakeStore>
 __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, MakeStore make_store,
-                                                  FindParking find_parking, TilePairs& pairs) {
+                                                  const Parking& parking, TilePairs& pairs) {
   constexpr int kStep = traits_of(S).width_step;
   constexpr int kMiddle = (Fewest + Most) / 2;
   if constexpr (Fewest == Most) {
@@ -42,30 +74,24 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     if (tile.group.direct) {
       make_store().template direct<kTokens, kStep>(loop.sums, pairs);
     } else {
-      const Parking parking = find_parking();
-      if (parking.stride != 1) ptx::sync_threads<kMultipliers>();  // until both warpgroups are done with the rings
-#pragma unroll
-      for (int i = 0; i < kTokens / kOctet; ++i) {
-        parking.octets[i * parking.stride] = {loop.sums[4 * i], loop.sums[4 * i + 1], loop.sums[4 * i + 2],
-                                              loop.sums[4 * i + 3]};
-      }
+      parking.park<kTokens>(loop.sums);
     }
     return loop.strain();
   } else if (tile.tokens.count <= kMiddle * kStep) {
-    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, make_store, find_parking, pairs);
+    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, make_store, parking, pairs);
   } else {
-    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, make_store, find_parking, pairs);
+    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, make_store, parking, pairs);
   }
 }
 
 /// A block of a cluster replaces its sums of its share of octets by all blocks' total, added in their order.
 /// It returns the greatest of their strains, which travel as one more octet.
 template <bool Repairs>
-__device__ __forceinline__ std::uint32_t add_up_cluster(float4* parked, int octets, const OctetShare& share,
-                                                        std::uint32_t strain) {
+__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain) {
   constexpr int kAtOnce = 8;
+  float4* const parked = Parking::shared(0);
   const auto read = [start = ptx::shared_address(parked)](int octet, int block) {
-    return ptx::load_cluster_16(start + octet * kMultipliers * sizeof(float4), block);
+    return ptx::load_cluster_16(start + octet * Parking::kOctetStep, block);
   };
   parked[octets * kMultipliers].x = static_cast<float>(strain);
   ptx::cluster_arrive();
@@ -100,21 +126,14 @@ __device__ __forceinline__ std::uint32_t add_up_cluster(float4* parked, int octe
 template <class Store>
 __device__ __forceinline__ void store_parked(const Store& store, DType dtype, const Parking& parked, int octets,
                                              const OctetShare& share) {
-  constexpr int kAtOnce = 4;
-  const auto read = [&](int done) {
-    std::array<Sums<kOctet>, kAtOnce> sums;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) sums[i] = parked[min(share[done + i], octets - 1)];
-    return sums;
-  };
   with_dtype(dtype, [&]<class Out>(Out) {
-    auto next = read(0);
+    auto next = parked.read(share, 0, octets);
 #pragma unroll 1
-    for (int done = 0; share[done] < octets; done += kAtOnce) {
+    for (int done = 0; share[done] < octets; done += kRunOctets) {
       const auto sums = next;
-      next = read(done + kAtOnce);
+      next = parked.read(share, done + kRunOctets, octets);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
+      for (int i = 0; i < kRunOctets; ++i) {
         if (share[done + i] < octets) store.template general<Out>(share[done + i], sums[i]);
       }
     }
@@ -153,25 +172,22 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
                                                        ptx::Shared terms_place) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   const int cluster = tile.params.cluster;
-  std::array<float4, kMaxTokens / kOctet> local;
-  const auto parking = [&] {
-    return cluster == 1 ? Parking{local.data(), 1} : Parking{shared_at<float4>(0) + multiplier_thread(), kMultipliers};
-  };
+  Parking::Local local;
+  const Parking parked(local, cluster);
   const HeldTerms held(tile, multiplier_thread(), kExchanged);
   const TokenTerms token_terms(tile, terms_place);
   token_terms.stage(tile, multiplier_thread(), kExchanged);
   const auto make_store = [&] { return StoreOf<S>(tile, held, token_terms, multiplier_thread()); };
   TilePairs pairs;
-  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, make_store, parking, pairs);
+  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, make_store, parked, pairs);
   const Epilogue& epilogue = tile.group.product.epilogue;
   const bool plain = epilogue.ending == Ending::plain;
   if (plain && tile.group.direct) return strain;
 
-  const Parking parked = parking();
   const int octets = ceil_div(tile.tokens.count, kOctet);
   const OctetShare share{cluster, kExchanged && !plain ? 2 : 0};  // there a run's octets must be adjacent
   if (cluster > 1) {
-    strain = add_up_cluster<plan::may_need_repair(S)>(parked.octets, octets, share, strain);
+    strain = add_up_cluster<plan::may_need_repair(S)>(octets, share, strain);
     ptx::cluster_arrive_relaxed();
   }
   const auto store = make_store();
@@ -180,12 +196,10 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
   } else {
     store_runs<kExchanged>(tile, share, [&](int done) {
       if (tile.group.direct) return take_first(pairs);
+      const auto sums = parked.read(share, done, octets);
       std::array<uint2, kRunOctets> finished;
 #pragma unroll
-      for (int i = 0; i < kRunOctets; ++i) {
-        const int octet = min(share[done + i], octets - 1);
-        finished[i] = store.pairs(octet, parked[octet]);
-      }
+      for (int i = 0; i < kRunOctets; ++i) finished[i] = store.pairs(min(share[done + i], octets - 1), sums[i]);
       return bits_as<RunPairs>(finished);
     });
   }
