@@ -8,7 +8,8 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 export BLOCKSCALE_CUDA_ARCHS ?= $(if $(HAS_GPU),,none)
 BUILD := build/$(or $(subst $() ,-,$(BLOCKSCALE_CUDA_ARCHS)),present)
 
-install = $(BIN)/pip install --quiet -Cbuild-dir=$(BUILD)/python '.$(1)'
+# One build folder serves the package and the C++ tests, so the kernels are compiled once.
+install = $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) $(2) '.$(1)'
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
 .PHONY: demo test memcheck lint format clean
@@ -18,10 +19,8 @@ demo: .venv/ready
 	$(BIN)/blockscale demo
 
 test: .venv/ready
-	$(call install,[test])
-	$(BIN)/cmake -S . -B $(BUILD)/cpp -G Ninja -DBLOCKSCALE_TESTS=ON $(CMAKE_FLAGS)
-	$(BIN)/cmake --build $(BUILD)/cpp
-	$(BIN)/ctest --test-dir $(BUILD)/cpp --output-on-failure
+	CMAKE_ARGS="$(CMAKE_FLAGS)" $(call install,[test],-Ccmake.define.BLOCKSCALE_TESTS=ON)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
 
 memcheck: .venv/ready
@@ -46,5 +45,5 @@ clean:
 
 .venv/ready:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'pip>=24' 'cmake>=3.25' ninja
+	$(BIN)/pip install --quiet 'pip>=24' 'cmake>=3.25' ninja scikit-build-core 'apache-tvm-ffi<0.2'
 	touch $@

@@ -12,4 +12,4 @@ add_library(blockscale_python SHARED
   binding/qtensor.cpp
   binding/quantizers.cpp)
 target_link_libraries(blockscale_python PRIVATE blockscale_objects tvm_ffi::header tvm_ffi::shared)
-install(TARGETS blockscale_python LIBRARY DESTINATION blockscale)
+install(TARGETS blockscale_python LIBRARY DESTINATION blockscale COMPONENT python)
