@@ -22,12 +22,16 @@ include(cmake/CudaTargets.cmake)
 add_library(blockscale_objects OBJECT
   src/api/batches.cpp
   src/api/c_api.cpp
+  src/api/c_api_moe.cpp
   src/api/c_api_quantize.cpp
   src/api/convert.cpp
   src/api/device.cpp
   src/api/gemm.cpp
+  src/api/moe_gemm.cpp
+  src/api/moe_layer.cpp
   src/api/prepare.cpp
   src/api/quantize.cpp
+  src/api/routed.cpp
   src/api/staging.cpp
   src/api/types.cpp
   src/cpu/avx2/blocked.cpp
@@ -35,6 +39,7 @@ add_library(blockscale_objects OBJECT
   src/cpu/avx2/store.cpp
   src/cpu/avx2/streaming.cpp
   src/cpu/endings.cpp
+  src/cpu/experts.cpp
   src/cpu/gemm.cpp
   src/cpu/overflow.cpp
   src/cpu/parallel.cpp
@@ -51,6 +56,7 @@ add_library(blockscale_objects OBJECT
   src/plan/sm90_plan.cpp
   src/plan/sm90_routed.cpp
   src/plan/validate.cpp
+  src/plan/validate_moe.cpp
   src/plan/validate_quantize.cpp)
 target_include_directories(blockscale_objects PUBLIC include src)
 set_source_files_properties(src/api/device.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKSCALE_VERSION="${PROJECT_VERSION}")
@@ -71,7 +77,7 @@ if(blockscale_archs)
   blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
 
   set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu
-    src/cuda/common/generic.cu)
+    src/cuda/common/generic.cu src/cuda/common/slots.cu)
   # A file for each kernel, so that they compile side by side.
   function(blockscale_instances kernel)
     foreach(scheme IN LISTS ARGN)

@@ -8,6 +8,7 @@ add_library(blockscale_python SHARED
   binding/arguments.cpp
   binding/functions.cpp
   binding/fusions.cpp
+  binding/moe_layer.cpp
   binding/products.cpp
   binding/qtensor.cpp
   binding/quantizers.cpp)

@@ -33,6 +33,7 @@ enum {
   BS_RULE_POW2
 };
 enum { BS_SCALE_TENSOR, BS_SCALE_ROW, BS_SCALE_GIVEN, BS_SCALE_INVERSE };
+enum { BS_SWIGLU, BS_GPT_OSS };
 enum { BS_CPU = -1 };
 
 /* Initialize structs with designators or zeros: later releases may add members, for which zero is the default. */
@@ -159,6 +160,25 @@ typedef struct {
   bs_input_options input;
 } bs_quantize_options;
 
+/* Exactly one is not null. */
+typedef struct {
+  const int32_t* offsets;
+  const int32_t* counts;
+} bs_routing;
+
+typedef struct {
+  bs_dense x;
+  bs_quantized gate_up;
+  bs_quantized down;
+  bs_indices topk_ids;
+  bs_dense topk_weights;
+  bs_dense out;
+  int32_t activation;
+  float limit; /* zero for the activation's default */
+  bs_vector gate_up_bias;
+  bs_vector down_bias;
+} bs_moe_layer;
+
 /* NOLINTEND(modernize-use-using) */
 
 /* A null context means the CPU, and null options the defaults. */
@@ -171,6 +191,17 @@ BLOCKSCALE_EXPORT bs_status bs_grouped_gemm(const bs_group* groups, size_t count
                                             const bs_gemm_options* options);
 BLOCKSCALE_EXPORT bs_status bs_grouped_gemm_workspace(const bs_group* groups, size_t count, const bs_context* context,
                                                       const bs_gemm_options* options, size_t* bytes);
+
+BLOCKSCALE_EXPORT bs_status bs_moe_gemm(const bs_group* product, bs_routing routing, const bs_context* context,
+                                        const bs_gemm_options* options);
+BLOCKSCALE_EXPORT bs_status bs_moe_gemm_workspace(const bs_group* product, bs_routing routing,
+                                                  const bs_context* context, const bs_gemm_options* options,
+                                                  size_t* bytes);
+
+BLOCKSCALE_EXPORT bs_status bs_moe(const bs_moe_layer* layer, const bs_context* context,
+                                   const bs_gemm_options* options);
+BLOCKSCALE_EXPORT bs_status bs_moe_workspace(const bs_moe_layer* layer, const bs_context* context,
+                                             const bs_gemm_options* options, size_t* bytes);
 
 BLOCKSCALE_EXPORT bs_status bs_quantize(const bs_dense* x, const bs_quantized* out, const bs_context* context,
                                         const bs_quantize_options* options);

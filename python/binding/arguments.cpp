@@ -146,14 +146,15 @@ Factor Call::factor(const Argument& argument, ffi::AnyView value, const Shape& o
       {static_cast<const float*>(values.data), last < 0 ? 0 : values.strides[last], last < 1 ? 0 : values.strides[0]}};
 }
 
-const std::int32_t* Call::counts(ffi::AnyView value, const Shape& of) {
+const std::int32_t* Call::counts(ffi::AnyView value, const Shape& of, const Argument& argument) {
   if (value == nullptr) return nullptr;
-  const Array values = array({"counts"}, value);
+  const Array values = array(argument, value);
   expect_dtype(values, {kInt32});
   if (values.ndim > 1 || values.size() != of.batches) {
-    refuse("counts has shape ", values.shape_text(), "; expected (", of.batches, ",), one for each batch");
+    refuse(argument, " has shape ", values.shape_text(), "; expected (", of.batches, ",), one for each batch");
   }
-  if (of.batches > 1 && values.strides[0] != 1) refuse("counts has a stride of ", values.strides[0], "; expected 1");
+  if (of.batches > 1 && values.strides[0] != 1)
+    refuse(argument, " has a stride of ", values.strides[0], "; expected 1");
   return static_cast<const std::int32_t*>(values.data);
 }
 

@@ -78,7 +78,7 @@ class Call {
   Factor factor(const Argument& argument, ffi::AnyView value, const Shape& of);
 
   /// Checks that there is one count a batch.
-  const std::int32_t* counts(ffi::AnyView value, const Shape& of);
+  const std::int32_t* counts(ffi::AnyView value, const Shape& of, const Argument& argument = {"counts"});
 
   /// The device, with PyTorch's current stream for it.
   [[nodiscard]] Context context() const;

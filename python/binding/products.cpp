@@ -1,53 +1,16 @@
-// Dense and grouped products.
+// Dense, grouped and routed products.
 #include <vector>
 
 #include "api/gemm.hpp"
+#include "api/moe.hpp"
 #include "fusions.hpp"
 #include "plan/validate.hpp"
-#include "reader.hpp"
+#include "settings.hpp"
 
 namespace blockscale::python {
 namespace {
 
-/// What a call says apart from its arrays.
-struct Settings {
-  bool explain = false;
-  std::optional<DType> out_dtype;
-  GemmOptions options;
-};
-
-/// (whether only to explain, out_dtype, backend, tile rows, tile tokens, expected_m, batch_invariant), or None
-Settings read_settings(Reader& in) {
-  const ffi::AnyView explain = in.next();
-  if (explain == nullptr) return {};
-  const ffi::AnyView out_dtype = in.next();
-  return {explain.cast<bool>(),
-          out_dtype == nullptr ? std::nullopt : std::optional(parse<DType>({"out_dtype"}, out_dtype)),
-          {parse_or_default<Backend>({"backend"}, in.next()),
-           {in.next().cast<int>(), in.next().cast<int>()},
-           in.next().cast<std::int64_t>(),
-           in.next().cast<bool>()}};
-}
-
 bool is_quantized(ffi::AnyView operand) { return operand.as<HeldView>() != nullptr; }
-
-std::optional<Array> optional_array(Reader& in, const Argument& argument) {
-  const ffi::AnyView value = in.next();
-  return value == nullptr ? std::nullopt : std::optional(in.call.array(argument, value));
-}
-
-DenseOutput output(const Array& array, const Settings& settings) {
-  const DenseOutput out = dense(array);
-  if (settings.out_dtype && *settings.out_dtype != out.dtype) {
-    refuse_type(array.name, " has dtype ", name(out.dtype), "; expected ", name(*settings.out_dtype),
-                ", the out_dtype");
-  }
-  return out;
-}
-
-VectorView optional_vector(const std::optional<Array>& array, std::int64_t length, std::int64_t batches) {
-  return array ? vector_view(*array, length, batches) : VectorView{};
-}
 
 void run(const GroupedGemm& product, Call& call) { product.run(call.context(product.workspace_bytes())); }
 
@@ -100,8 +63,8 @@ void expect_rows_alone(const Quantization& quantization, const Shape& a) {
 }
 
 /// (a, b, out, alpha, bias, row_scale, the settings, then the fusions). Those at the end that are None may be left out.
-ffi::Any gemm(Reader& in) {
-  Group group;
+/// If it is `routed`, the batches of b, alpha and bias are experts.
+Settings read_product(Reader& in, Group& group, bool routed) {
   std::optional<Array> a;
   if (is_quantized(in.peek())) {
     group.a = in.held_view({"a"});
@@ -117,7 +80,7 @@ ffi::Any gemm(Reader& in) {
   const Settings settings = read_settings(in);
   const Fusions fusions = read_fusions(in, a);
 
-  const bool has_batches = !a || a->ndim == 2 || a->ndim == 3;
+  const bool has_batches = routed || !a || a->ndim == 2 || a->ndim == 3;
   if (!has_batches && out) {
     if (group.b.shape.batches != 1) {
       refuse("b has shape ", group.b.shape, "; expected (N, K), since a has shape ", a->shape_text());
@@ -126,7 +89,7 @@ ffi::Any gemm(Reader& in) {
   }
   if (a) group.dense_a = read_only(dense(*a));
   const Shape& shape = plan::shape_of_a(group);
-  const std::int64_t batches = has_batches ? shape.batches : 1;
+  const std::int64_t batches = routed ? group.b.shape.batches : has_batches ? shape.batches : 1;
   group.input = fusions.input;
   if (fusions.quantize_a) {
     group.quantize_a = fusions.quantize_a->quantization(in.call, has_batches ? shape : Shape{1, 1, 1});
@@ -140,7 +103,25 @@ ffi::Any gemm(Reader& in) {
   group.alpha = in.call.factor({"alpha"}, alpha, {1, 1, batches});
   group.bias = optional_vector(bias, group.b.shape.rows, batches);
   group.row_scale = optional_vector(row_scale, shape.rows, shape.batches);
+  return settings;
+}
+
+ffi::Any gemm(Reader& in) {
+  Group group;
+  const Settings settings = read_product(in, group, false);
   return finish(GroupedGemm(group, in.call.device(), settings.options), in.call, settings);
+}
+
+/// (offsets, counts, then as for gemm)
+ffi::Any moe_gemm(Reader& in) {
+  const ffi::AnyView offsets = in.next();
+  const ffi::AnyView counts = in.next();
+  Group group;
+  const Settings settings = read_product(in, group, true);
+  const Routing routing{in.call.counts(offsets, group.b.shape, {"offsets"}), in.call.counts(counts, group.b.shape)};
+  const MoeGemm product(group, routing, in.call.device(), settings.options);
+  product.run(in.call.context(product.workspace_bytes()));
+  return {};
 }
 
 /// (the settings, the group count, then every a, b, out, alpha, bias and row_scale). The last three may be left out.
@@ -202,6 +183,7 @@ ffi::Any gpumode(Reader& in) {
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
 BLOCKSCALE_BIND(gemm)
+BLOCKSCALE_BIND(moe_gemm)
 BLOCKSCALE_BIND(grouped_gemm)
 BLOCKSCALE_BIND(gpumode)
 // NOLINTEND(bugprone-reserved-identifier)

@@ -1,6 +1,7 @@
 """Exact, fast products of block-scaled low-precision matrices, on NumPy arrays and PyTorch tensors."""
 
 from blockscale._devices import Device, built_backends, devices, init
+from blockscale._experts import moe, moe_gemm
 from blockscale._library import library as _library
 from blockscale._load import load
 from blockscale._prepare import Prepared, prepare
@@ -27,6 +28,8 @@ __all__ = [
     "grouped_gemm",
     "init",
     "load",
+    "moe",
+    "moe_gemm",
     "prepare",
     "quantize",
     "split",

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from blockscale import _products, _quantize
+from blockscale import _experts, _products, _quantize
 from blockscale._arrays import float_type_name
 from blockscale._prepare import Prepared
 from blockscale._qtensor import QTensor
@@ -29,6 +29,8 @@ __all__ = ["flatten"]
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "gemm": (_products.gemm, _products.new_result),
     "grouped_gemm": (_products.grouped_gemm, _products.new_results),
+    "moe_gemm": (_experts.moe_gemm, _products.new_result),
+    "moe": (_experts.moe, _experts.new_tokens),
     "quantize": (_quantize.quantize, _quantize.new_quantized),
     "dequantize": (_quantize.dequantize, _quantize.new_dequantized),
     "convert": (_quantize.convert, _quantize.new_converted),

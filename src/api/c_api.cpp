@@ -6,13 +6,7 @@
 using namespace blockscale;
 using namespace blockscale::c_api;
 
-namespace {
-
-static_assert(BS_FP8_BLOCK == static_cast<int>(Format::fp8_block) &&
-              BS_INTERLEAVED == static_cast<int>(ScaleLayout::interleaved) &&
-              BS_CODES_PREPARED == static_cast<int>(CodeLayout::prepared) &&
-              BS_BFLOAT16 == static_cast<int>(DType::bfloat16) && BS_BACKEND_SM90 == static_cast<int>(Backend::sm90) &&
-              BS_CPU == kCpu);
+namespace blockscale::c_api {
 
 VectorView vector_of(const bs_vector& from) {
   return {from.values.data, static_cast<DType>(from.dtype), from.values.row_stride, from.values.batch_stride};
@@ -48,6 +42,24 @@ Group group_of(const bs_group& from) {
           result_of(from.quantized_out)};
 }
 
+GemmOptions options_of(const bs_gemm_options* from) {
+  if (from == nullptr) return {};
+  return {static_cast<Backend>(from->backend),
+          {from->tile.weight_rows, from->tile.tokens},
+          from->expected_m,
+          from->batch_invariant != 0};
+}
+
+}  // namespace blockscale::c_api
+
+namespace {
+
+static_assert(BS_FP8_BLOCK == static_cast<int>(Format::fp8_block) &&
+              BS_INTERLEAVED == static_cast<int>(ScaleLayout::interleaved) &&
+              BS_CODES_PREPARED == static_cast<int>(CodeLayout::prepared) &&
+              BS_BFLOAT16 == static_cast<int>(DType::bfloat16) && BS_BACKEND_SM90 == static_cast<int>(Backend::sm90) &&
+              BS_CPU == kCpu);
+
 std::vector<Group> groups_of(const bs_group* from, std::size_t count) {
   std::vector<Group> groups;
   groups.reserve(count);
@@ -55,14 +67,6 @@ std::vector<Group> groups_of(const bs_group* from, std::size_t count) {
     groups.push_back(group_of(group));
   }
   return groups;
-}
-
-GemmOptions options_of(const bs_gemm_options* from) {
-  if (from == nullptr) return {};
-  return {static_cast<Backend>(from->backend),
-          {from->tile.weight_rows, from->tile.tokens},
-          from->expected_m,
-          from->batch_invariant != 0};
 }
 
 Storage storage_of(const bs_storage* from) { return from == nullptr ? Storage{} : convert(*from); }

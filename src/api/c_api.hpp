@@ -84,4 +84,8 @@ inline Context convert(const bs_context* from) {
   return {from->device, from->stream, {static_cast<std::byte*>(from->workspace), from->workspace_bytes}};
 }
 
+VectorView vector_of(const bs_vector& from);
+Group group_of(const bs_group& from);
+GemmOptions options_of(const bs_gemm_options* from);
+
 }  // namespace blockscale::c_api

@@ -1,38 +1,13 @@
 #include "api/staging.hpp"
 
-#include <utility>
-
+#include "api/arena.hpp"
 #include "api/sweep.hpp"
 #include "plan/validate_quantize.hpp"
 
 namespace blockscale {
 namespace {
 
-constexpr std::uintptr_t kAlignment = 256;
 constexpr int kRowAlignment = 16;  ///< The widest load of a GPU's kernels.
-
-/// Hands out aligned parts of a workspace. Plans depend only on alignment, so for them it starts anywhere.
-class Arena {
- public:
-  Arena() = default;
-  explicit Arena(const std::byte* start) : next_(round_up(reinterpret_cast<std::uintptr_t>(start), kAlignment)) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    const std::uintptr_t first = std::exchange(next_, next_ + round_up(count * sizeof(T), kAlignment));
-    return reinterpret_cast<T*>(first);  // NOLINT(performance-no-int-to-ptr): there may be no workspace yet
-  }
-
-  Strided<std::uint8_t> take_rows(std::int64_t batches, std::int64_t rows, std::int64_t stride) {
-    return {take<std::uint8_t>(batches * rows * stride), stride, rows * stride};
-  }
-
-  /// Of one that was made without a start: what a workspace at any address needs.
-  [[nodiscard]] std::size_t needed() const { return next_; }
-
- private:
-  std::uintptr_t next_ = kAlignment;
-};
 
 /// The global scale varies along the axes that it would from `quantize`, so that batches are stacked alike.
 Quantizer quantizer_of(const Group& group, const std::int32_t* counts, Arena& arena) {

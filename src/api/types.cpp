@@ -1,5 +1,5 @@
 // Sizes, views of gapless buffers, and names.
-#include "blockscale/quantize.hpp"
+#include "blockscale/moe.hpp"
 #include "format/matrix.hpp"
 #include "plan/validate.hpp"
 
@@ -103,5 +103,7 @@ std::string_view name(Rule rule) {
 }
 
 std::string_view name(GlobalScaleMode mode) { return pick(mode, {"tensor", "row", "given", "inverse"}); }
+
+std::string_view name(Activation activation) { return pick(activation, {"swiglu", "gpt_oss"}); }
 
 }  // namespace blockscale

@@ -91,11 +91,11 @@ bool has_avx2() {
   return has;
 }
 
-void gemm(std::span<const Product> products, const GemmOptions& options) {
-  if (!has_avx2()) return reference_gemm(products);
+void gemm(std::span<const Product> products, const GemmOptions& options, std::span<const int> first_rows) {
+  if (!has_avx2()) return reference_gemm(products, first_rows);
   const double share = fair_share(products);
   for_each_tile(
-      products, [&](const Product& product) { return tile_size(product, share); },
+      products, first_rows, [&](const Product& product) { return tile_size(product, share); },
       [&](const Tile& tile) { compute(tile, options.batch_invariant); });
 }
 
@@ -107,7 +107,9 @@ namespace blockscale::cpu {
 
 bool has_avx2() { return false; }
 
-void gemm(std::span<const Product> products, const GemmOptions& /*options*/) { reference_gemm(products); }
+void gemm(std::span<const Product> products, const GemmOptions& /*options*/, std::span<const int> first_rows) {
+  reference_gemm(products, first_rows);
+}
 
 }  // namespace blockscale::cpu
 

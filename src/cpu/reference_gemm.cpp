@@ -40,8 +40,8 @@ ReferenceSums reference_sums(const Tile& tile) {
   return sums;
 }
 
-void reference_gemm(std::span<const Product> products) {
-  for_each_tile(products, [](const Product&) { return TileSize{kReferenceTile, kReferenceTile}; }, compute);
+void reference_gemm(std::span<const Product> products, std::span<const int> first_rows) {
+  for_each_tile(products, first_rows, [](const Product&) { return TileSize{kReferenceTile, kReferenceTile}; }, compute);
 }
 
 }  // namespace blockscale::cpu

@@ -6,7 +6,8 @@
 
 namespace blockscale::cpu {
 
-void for_each_tile(std::span<const Product> products, const std::function<TileSize(const Product&)>& size_for,
+void for_each_tile(std::span<const Product> products, std::span<const int> first_rows,
+                   const std::function<TileSize(const Product&)>& size_for,
                    const std::function<void(const Tile&)>& compute) {
   std::vector<TileSize> sizes;
   std::vector<std::int64_t> starts{0};
@@ -24,7 +25,8 @@ void for_each_tile(std::span<const Product> products, const std::function<TileSi
     const std::int64_t strip = (index - *start) % strips;
     const std::int64_t row = shape.rows * strip / strips;
     const std::int64_t column = (index - *start) / strips * size.columns;
-    compute({product, row, column, static_cast<int>(shape.rows * (strip + 1) / strips - row),
+    const int first_row = first_rows.empty() ? 0 : first_rows[start - starts.begin()];
+    compute({product, first_row + row, column, static_cast<int>(shape.rows * (strip + 1) / strips - row),
              static_cast<int>(std::min<std::int64_t>(size.columns, shape.cols - column))});
   });
 }

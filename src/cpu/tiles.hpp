@@ -21,8 +21,9 @@ struct Tile {
 };
 
 /// Runs `compute` on every tile, in parallel. A product's rows are cut evenly, into tiles no larger than `size_for`
-/// says.
-void for_each_tile(std::span<const Product> products, const std::function<TileSize(const Product&)>& size_for,
+/// says. They start at its item of `first_rows`, if there are any.
+void for_each_tile(std::span<const Product> products, std::span<const int> first_rows,
+                   const std::function<TileSize(const Product&)>& size_for,
                    const std::function<void(const Tile&)>& compute);
 
 }  // namespace blockscale::cpu

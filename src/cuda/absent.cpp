@@ -30,6 +30,10 @@ void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOpti
 
 void routed_gemm(const plan::RoutedPlan& /*plan*/, const Context& context) { refuse_device(context.device); }
 
+void sort_slots(const SlotSort& /*sort*/, const Context& context) { refuse_device(context.device); }
+
+void combine_slots(const SlotCombine& /*combine*/, const Context& context) { refuse_device(context.device); }
+
 void quantize(const Quantizer& /*quantizer*/, const Context& context) { refuse_device(context.device); }
 
 void sweep(const Sweep& /*any*/, const Context& context) { refuse_device(context.device); }

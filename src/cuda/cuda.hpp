@@ -4,6 +4,7 @@
 #include <string>
 
 #include "blockscale/gemm.hpp"
+#include "format/slots.hpp"
 #include "format/sweeps.hpp"
 #include "plan/passes.hpp"
 #include "plan/routed_plan.hpp"
@@ -30,6 +31,12 @@ void gemm(const plan::Passes& passes, const Context& context, const GemmOptions&
 
 /// Likewise.
 void routed_gemm(const plan::RoutedPlan& plan, const Context& context);
+
+/// There is a slot, and an expert.
+void sort_slots(const SlotSort& sort, const Context& context);
+
+/// Its output is not empty.
+void combine_slots(const SlotCombine& combine, const Context& context);
 
 /// Its input is not empty.
 void quantize(const Quantizer& quantizer, const Context& context);

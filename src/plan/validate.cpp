@@ -33,6 +33,24 @@ void validate_activations(const Argument& argument, const Group& group, int devi
   }
 }
 
+/// Outputs may interleave, so overlap is not checked in general. This finds the likely slip: one buffer given twice.
+void validate_distinct_outputs(std::span<const Group> groups) {
+  std::vector<std::pair<const void*, std::int64_t>> starts;
+  starts.reserve(groups.size());
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
+    const Group& group = groups[i];
+    if (is_empty(shape_of_result(group))) continue;
+    starts.emplace_back(group.quantized_out ? group.quantized_out->out.codes.data : group.out.data, i);
+  }
+  std::ranges::sort(starts);
+  const auto twin = std::ranges::adjacent_find(starts, {}, [](const auto& start) { return start.first; });
+  if (twin == starts.end()) return;
+  refuse(Argument{"out", twin[1].second}, " starts where ", Argument{"out", twin->second},
+         " does; expected outputs that do not overlap");
+}
+
+}  // namespace
+
 void validate_weights(const Argument& argument, const QuantizedView& b, int device) {
   constexpr int kTileAlignment = 16;
   validate_operand(argument, b);
@@ -54,24 +72,6 @@ void validate_vector(const Argument& argument, const VectorView& vector) {
   validate_enum(argument.dot("dtype"), vector.dtype);
   validate_pointer(argument, vector.data, element_bytes(vector.dtype), true);
 }
-
-/// Outputs may interleave, so overlap is not checked in general. This finds the likely slip: one buffer given twice.
-void validate_distinct_outputs(std::span<const Group> groups) {
-  std::vector<std::pair<const void*, std::int64_t>> starts;
-  starts.reserve(groups.size());
-  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    const Group& group = groups[i];
-    if (is_empty(shape_of_result(group))) continue;
-    starts.emplace_back(group.quantized_out ? group.quantized_out->out.codes.data : group.out.data, i);
-  }
-  std::ranges::sort(starts);
-  const auto twin = std::ranges::adjacent_find(starts, {}, [](const auto& start) { return start.first; });
-  if (twin == starts.end()) return;
-  refuse(Argument{"out", twin[1].second}, " starts where ", Argument{"out", twin->second},
-         " does; expected outputs that do not overlap");
-}
-
-}  // namespace
 
 void validate_extent(const Argument& argument, const Shape& shape) {
   const auto [least, most] = std::minmax({shape.rows, shape.cols, shape.batches});
@@ -127,7 +127,7 @@ void validate_invariance(const Group& group, const GemmOptions& options) {
   }
 }
 
-void validate_product(const Group& group, int device, std::int64_t index) {
+void validate_product(const Group& group, int device, std::int64_t index, bool routed) {
   const Argument a{"a", index};
   const Argument b{"b", index};
   validate_activations(a, group, device);
@@ -135,7 +135,7 @@ void validate_product(const Group& group, int device, std::int64_t index) {
   const auto [m, k, batches] = shape_of_a(group);
   const Shape& weights = group.b.shape;
   if (weights.cols != k) refuse(b, " has K = ", weights.cols, "; expected ", k, ", as in ", a);
-  if (weights.batches != batches && weights.batches != 1) {
+  if (!routed && weights.batches != batches && weights.batches != 1) {
     refuse(b, " has ", weights.batches, " batches; expected ", batches, ", as in ", a, batches == 1 ? "" : ", or 1");
   }
   const Argument out{"out", index};

@@ -21,8 +21,12 @@ void validate_options(const GemmOptions& options);
 /// Refuses a scale that is derived from several rows, if rows are to be independent.
 void validate_invariance(const Group& group, const GemmOptions& options);
 
-/// Errors give the index, unless it is negative.
-void validate_product(const Group& group, int device, std::int64_t index = -1);
+/// Errors give the index, unless it is negative. The batches of b are left to the caller if they are `routed`.
+void validate_product(const Group& group, int device, std::int64_t index = -1, bool routed = false);
+
+void validate_weights(const Argument& argument, const QuantizedView& b, int device);
+
+void validate_vector(const Argument& argument, const VectorView& vector);
 
 void validate_groups(std::span<const Group> groups, int device);
 

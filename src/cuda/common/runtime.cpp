@@ -8,6 +8,7 @@
 
 #include "cuda/common/expand.hpp"
 #include "cuda/common/generic.hpp"
+#include "cuda/common/slots.hpp"
 #include "cuda/cuda.hpp"
 #include "cuda/narrow/narrow.hpp"
 #include "cuda/sm90/sm90.hpp"
@@ -121,6 +122,7 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
     check(load_quantizers(), "loading the quantizers");
     check(configure_expansion(), "loading the expansion kernel");
     check(load_generic(), "loading the generic kernel");
+    check(load_slot_kernels(), "loading the kernels around the experts");
     check(narrow::load_kernels(), "loading the narrow kernels");
     check(sm90::configure_kernels(), "loading the wide kernels");
     plan::Hardware& full = state_of(device).with_clusters = cuda::hardware(device);
