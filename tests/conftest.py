@@ -1,6 +1,7 @@
 """One suite for every back end. A test that takes `target` or `place` runs on each; those that are absent skip."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import hypothesis
@@ -53,6 +54,13 @@ def place(request):
 @pytest.fixture(scope="session", params=["sm90"])
 def gpu(request):
     return available(request.param)
+
+
+@pytest.fixture
+def on(target, monkeypatch):
+    """`target`, with its back end forced on `gemm`: for calls that have no keyword for it."""
+    monkeypatch.setattr(bs, "gemm", partial(bs.gemm, backend=target.backend))
+    return target
 
 
 @pytest.fixture(params=[*KINDS, *DTYPES])
