@@ -13,7 +13,7 @@ std::int32_t expected_rows(const RoutedProduct& routed, const GemmOptions& optio
 }
 
 /// The narrow kernel gives the same results however many rows an expert turns out to have, only more slowly.
-Route route_of(const RoutedProduct& routed, std::int32_t expected, const GemmOptions& options) {
+Route shared_route(const RoutedProduct& routed, std::int32_t expected, const GemmOptions& options) {
   const auto& [product, experts] = routed;
   Product typical = product;
   typical.a.rows = expected;
@@ -31,7 +31,7 @@ Route route_of(const RoutedProduct& routed, std::int32_t expected, const GemmOpt
 
 RoutedPlan plan_routed(const RoutedProduct& routed, const GemmOptions& options) {
   const std::int32_t expected = expected_rows(routed, options);
-  RoutedPlan plan{routed, route_of(routed, expected, options), expected, options.tile.tokens, 0};
+  RoutedPlan plan{routed, shared_route(routed, expected, options), expected, options.tile.tokens, 0};
   if (const std::int64_t rows = std::int64_t{plan.expanded_rows_apart()} * routed.experts.count; rows > kMaxExtent) {
     refuse("a has ", rows, " rows in all, with each expert's rounded up to ", kOctet, "; expected at most ",
            kMaxExtent);
