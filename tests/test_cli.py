@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import blockscale as bs
 from blockscale._reference import ELEMENTS
-from blockscale.cli import app, bench_quantize, measurement, timing
+from blockscale.cli import app, bench_fused, bench_moe_layer, bench_quantize, buffers, comparison, timing
 from blockscale.cli.cases import Case, parse_case
 from blockscale.cli.suites import SUITES
 
@@ -27,7 +27,7 @@ def run(*arguments):
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
-    monkeypatch.setattr(measurement, "MOST_COPIES", 3)
+    monkeypatch.setattr(buffers, "MOST_COPIES", 3)
 
 
 def bench(place, tmp_path, *arguments):
@@ -99,6 +99,54 @@ def test_bench_times_the_quantizers_beside_a_copy(place, tmp_path, monkeypatch):
     assert all(format in text for format in ELEMENTS)
 
 
+@pytest.fixture
+def small_comparisons(monkeypatch):
+    monkeypatch.setattr(timing, "CPU_REPEATS", 1)
+    monkeypatch.setattr(comparison, "GPU_DIVISOR", 32)
+    monkeypatch.setattr(comparison, "CPU_DIVISOR", 32)
+    forms = [replace(form, cases=[form.cases[0], form.cases[-1]]) for form in bench_fused.FORMS]
+    monkeypatch.setattr(bench_fused, "FORMS", forms)
+    monkeypatch.setattr(bench_moe_layer, "MODELS", [replace(model, experts=16) for model in bench_moe_layer.MODELS])
+    monkeypatch.setattr(bench_moe_layer, "TOKENS", (1, 1024))
+
+
+@pytest.mark.usefixtures("small_comparisons")
+@pytest.mark.parametrize(
+    ("suite", "count", "entrants"),
+    [
+        ("fused", 2 * len(bench_fused.FORMS), ["fused", "two steps"]),
+        ("moe-gemm", 9, ["moe_gemm", "grouped_gemm"]),
+        ("moe-layer", 4, ["blockscale", "bf16"]),
+    ],
+)
+def test_each_comparison_at_a_small_size(place, tmp_path, suite, count, entrants):
+    text, report = bench(place, tmp_path, suite)
+    assert [row["suite"] for row in report["comparisons"]] == [suite] * count
+    for row in report["comparisons"]:
+        ours, other = (row["microseconds"][name] for name in entrants)
+        assert row["ratios"][entrants[1]] == ours / other
+        assert f"({ours / other:.2f})" in text
+        assert all(0 < row["errors"][name] <= 1 for name in entrants)
+        assert all(row["launches"][name] > 0 for name in entrants) if place.device != "cpu" else not row["launches"]
+
+
+@pytest.mark.usefixtures("small_comparisons")
+@pytest.mark.parametrize("suite", ["fused", "moe-gemm", "moe-layer"])
+def test_a_comparison_checks_the_timed_calls(monkeypatch, suite):
+    time = comparison.time_in_turns
+
+    def idle_when_timed(contenders, before_timing):
+        for warm_up in contenders[0]:
+            warm_up()
+        return time([[lambda: None], *contenders[1:]], before_timing)
+
+    monkeypatch.setattr(comparison, "time_in_turns", idle_when_timed)
+    result = run("bench", suite, "--device", "cpu", "--no-peers", "--no-prepare")
+    assert result.exit_code == 1
+    assert "WRONG" in result.stdout
+    assert " ok" not in result.stdout
+
+
 def test_bench_takes_formats_for_shapes(place, tmp_path):
     options = "--a-format", "float16", "--b-format", "mxfp6_e3m2", "--prepare", "--no-peers"
     (case,) = bench(place, tmp_path, "5x130x96", *options)[1]["results"]
@@ -150,6 +198,7 @@ def test_a_wrong_product_fails_the_command(monkeypatch, command):
         (["--b-format", "bfloat16"], "--b-format is 'bfloat16'; expected one of nvfp4"),
         (["dense-fp8", "--b-format", "fp8"], "a format is given with suites alone"),
         (["quantize", "--b-format", "fp8"], "an option for products is given with the quantize suite alone"),
+        (["fused", "--explain"], "--explain or a format is given with the fused suite alone"),
         (["--peer", "marlin"], "--peer is 'marlin'; expected one that runs on"),
         (["--peer", "bf16", "--no-peers"], "--peer and --no-peers are both given"),
         (["--device", "tpu"], "device is 'tpu'; expected one of cpu"),

@@ -9,17 +9,21 @@ from typing import Annotated, Any, Literal
 import typer
 
 import blockscale as bs
+from blockscale.cli import bench_fused, bench_moe_gemm, bench_moe_layer
 from blockscale.cli.bench_quantize import bench_quantize
+from blockscale.cli.comparison import Setting
 from blockscale.cli.measurement import FLOOR, Measurement
 from blockscale.cli.output import console, with_progress
 from blockscale.cli.peers import Peer, installed_peers
 from blockscale.cli.places import choose_device
-from blockscale.cli.report import Table, as_json
+from blockscale.cli.report import ComparisonTable, Table, as_json
 from blockscale.cli.suites import SUITES, choose_suites
 
+_COMPARISONS = {"fused": bench_fused, "moe-gemm": bench_moe_gemm, "moe-layer": bench_moe_layer}
+_OWN_TABLES = (*_COMPARISONS, "quantize")
 _SHAPES_HELP = (
-    f"Suites ({', '.join(SUITES)}, quantize), or shapes: G1 to G5, D1 to D15, MxNxK, or M1,M2,...xNxK for groups. "
-    "By default, grouped-nvfp4."
+    f"Suites ({', '.join([*SUITES, *_OWN_TABLES])}), or shapes: G1 to G5, D1 to D15, MxNxK, or M1,M2,...xNxK for "
+    "groups. By default, grouped-nvfp4."
 )
 _PREPARE_HELP = "Prepare the weights first. By default the suites do, except grouped-nvfp4, and shapes do not."
 
@@ -32,6 +36,16 @@ def _choose_peers(device: bs.Device, wanted: bool, names: Sequence[str]) -> dict
         if name not in installed:
             raise ValueError(f"--peer is {name!r}; expected one that runs on {device.name}: {', '.join(installed)}")
     return {name: installed[name] for name in names or installed}
+
+
+def _compare(suite: str, setting: Setting) -> list[ComparisonTable]:
+    tables = []
+    for title, rows in _COMPARISONS[suite].tables(setting):
+        tables.append(table := ComparisonTable(suite, title, rows))
+        table.print()
+    console.print(_COMPARISONS[suite].LEGEND)
+    console.print("In brackets: the first column's time as a share of that one's.")
+    return tables
 
 
 def bench(
@@ -48,10 +62,13 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option(help="Time only this peer. It may be repeated.")] = None,
 ) -> None:
     """Time products beside their peers, and check the results of the timed calls."""
-    products = [name for name in shapes or () if name != "quantize"]
+    products = [name for name in shapes or () if name not in _OWN_TABLES]
+    compared = [name for name in shapes or () if name in _COMPARISONS]
     quantizers = "quantize" in (shapes or ())
-    suites = choose_suites(products, a_format, b_format, prepare) if products or not quantizers else []
-    if not suites and (backend or explain or a_format or b_format or peer or prepare is not None):
+    suites = choose_suites(products, a_format, b_format, prepare) if products or not shapes else []
+    if compared and not suites and (explain or a_format or b_format):
+        raise ValueError(f"--explain or a format is given with the {compared[0]} suite alone; expected a shape for it")
+    if not suites and not compared and (backend or explain or a_format or b_format or peer or prepare is not None):
         raise ValueError("an option for products is given with the quantize suite alone; expected a product for it")
     if json_path is not None and not json_path.parent.is_dir():
         raise ValueError(f"--json is {str(json_path)!r}; expected a path in a folder that exists")
@@ -78,9 +95,14 @@ def bench(
     report: dict[str, Any] = {"version": bs.__version__, "device": asdict(chosen), "scale_layout": scale_layout}
     if tables:
         report |= {"columns": legend} | as_json(tables)
+    setting = Setting(chosen, scale_layout, backend, prepare, with_bf16=peers and "bf16" in (peer or ["bf16"]))
+    comparisons = [table for suite in compared for table in _compare(suite, setting)]
+    if comparisons:
+        report["comparisons"] = [row for table in comparisons for row in table.as_json()]
     if quantizers:
         report["quantizers"] = bench_quantize(chosen, scale_layout)
     if json_path is not None:
         json_path.write_text(json.dumps(report, indent=2) + "\n")
-    if any(result.error > 1 for table in tables for result in table.results):
+    wrong = any(result.error > 1 for table in tables for result in table.results)
+    if wrong or any(row.wrong for table in comparisons for row in table.rows):
         raise typer.Exit(1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import blockscale as bs
 from blockscale._arrays import empty
+from blockscale.cli.buffers import stored_bytes
 from blockscale.cli.output import console, print_table, with_progress
 from blockscale.cli.places import Random
 from blockscale.cli.timing import time_on_cpu, time_on_gpu
@@ -51,7 +52,7 @@ def bench_quantize(device: bs.Device, scale_layout: str) -> list[dict[str, Any]]
         layout = "plain" if options["format"].startswith("fp8") else scale_layout
         call = partial(bs.quantize, x, scale_layout=layout, **options)
         reads = 2 if options.get("global_scale") == "tensor" else 1
-        results.append(result(name, time([call]), reads * x.nbytes + _stored_bytes(call())))
+        results.append(result(name, time([call]), reads * x.nbytes + stored_bytes([call()])))
 
     console.print(f"\nquantize: {x.shape[0]} x {K} BF16 values")
     print_table(
@@ -63,7 +64,3 @@ def bench_quantize(device: bs.Device, scale_layout: str) -> list[dict[str, Any]]
     )
     console.print("Rates count the bytes read and written. A tensor scale needs the input read twice, and both count.")
     return results
-
-
-def _stored_bytes(q: bs.QTensor) -> int:
-    return sum(getattr(part, "nbytes", 0) for part in (q.data, q.scales, q.global_scale))

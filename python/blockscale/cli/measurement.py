@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,15 +12,13 @@ import numpy as np
 import blockscale as bs
 from blockscale._arrays import Array, empty, is_array, namespace
 from blockscale._reference import decode, error_ratio, widen
+from blockscale.cli.buffers import all_same, cold_copies, own_copy, poison, stored_bytes
 from blockscale.cli.cases import Case
 from blockscale.cli.peers import Call, Peer
 from blockscale.cli.places import Random
 from blockscale.cli.suites import Suite
 from blockscale.cli.timing import time_host, time_in_turns, time_on_gpu
 
-COLD_BYTES = 200_000_000
-"""Copies of the weights that a GPU's calls rotate over, so that none is in L2 when its turn comes."""
-MOST_COPIES = 256
 H100_BYTES_PER_US = 3.05e6
 H100_OPERATIONS_PER_US = 800e6
 H100_FP8_OPERATIONS_PER_US = 1400e6
@@ -51,19 +49,18 @@ class Measurement:
         random = Random(device)
         self.a = [random.activations(suite.a, m, case.k, layout) for m in case.ms]
         self.b = [random.operand(suite.b, case.n, case.k, layout) for _ in case.ms]
-        self.copies = min(max(math.ceil(COLD_BYTES / _bytes(self.b)), 2), MOST_COPIES) if self.on_gpu else 1
+        self.copies = cold_copies(self.b) if self.on_gpu else 1
 
     def run(self, backend: str | None, peers: dict[str, Peer]) -> Result:
         result = self.result
         outputs = [[self._output(m, self._dtype()) for m in self.case.ms] for _ in range(self.copies)]
         calls = [self._our_call(out, backend) for out in outputs]
-        poison = partial(_poison, [c for out in outputs for c in out])
+        spoil = partial(poison, [c for out in outputs for c in out])
         if self.on_gpu:
-            result.microseconds["blockscale"] = time_on_gpu(calls, poison)
+            result.microseconds["blockscale"] = time_on_gpu(calls, spoil)
         else:
-            self._alternate_on_cpu(calls, poison, peers)
-        # The copies hold the same values, so their results must have the same bits.
-        same = all(bool((c == first).all()) for out in outputs for c, first in zip(out, outputs[0], strict=True))
+            self._alternate_on_cpu(calls, spoil, peers)
+        same = all(map(all_same, zip(*outputs, strict=True)))
         result.error = max(map(error_ratio, outputs[0], self.a, self.b)) if same else math.inf
         result.plan = bs.explain_grouped_gemm(self.a, self._weights(), backend=backend)
         if self.on_gpu:
@@ -83,23 +80,19 @@ class Measurement:
         return empty(self.b[0].data, (rows, self.case.n), dtype)
 
     def _weights(self) -> list[Any]:
-        """The same values in buffers of their own."""
-        if self.suite.prepared:
-            return [bs.prepare(q) for q in self.b]
-        copy = partial(namespace(self.b[0].data).asarray, copy=True)
-        return [replace(q, data=copy(q.data), scales=None if q.scales is None else copy(q.scales)) for q in self.b]
+        return [own_copy(q, self.suite.prepared) for q in self.b]
 
     def _our_call(self, out: Sequence[Array], backend: str | None) -> Call:
         if len(out) == 1:
             return partial(bs.gemm, self.a[0], self._weights()[0], out[0], backend=backend)
         return partial(bs.grouped_gemm, self.a, self._weights(), out, backend=backend)
 
-    def _alternate_on_cpu(self, ours: Sequence[Call], poison: Call, peers: dict[str, Peer]) -> None:
+    def _alternate_on_cpu(self, ours: Sequence[Call], spoil: Call, peers: dict[str, Peer]) -> None:
         contenders = {"blockscale": ours}
         for name, peer in peers.items():
             with self._failure_noted(name):
                 (contenders[name],) = self._peer_variants(peer)
-        self.result.microseconds |= zip(contenders, time_in_turns([*contenders.values()], poison), strict=True)
+        self.result.microseconds |= zip(contenders, time_in_turns([*contenders.values()], spoil), strict=True)
 
     @contextmanager
     def _failure_noted(self, name: str) -> Iterator[None]:
@@ -126,7 +119,7 @@ class Measurement:
         return columns, namespace(exact[0]).concat(exact)
 
     def _check_peer(self, call: Call, out: Array) -> None:
-        _poison([out])
+        poison([out])
         returned: Any = call()
         columns, exact = self._sample
         got = widen((returned if is_array(returned) else out)[:, columns], out)
@@ -137,14 +130,4 @@ class Measurement:
     def _h100_floor(self, out: Sequence[Array]) -> float:
         fp8 = self.suite.a.startswith("fp8") and self.suite.b.startswith("fp8")
         operations = self.case.operations / (H100_FP8_OPERATIONS_PER_US if fp8 else H100_OPERATIONS_PER_US)
-        return max(_bytes([*self.a, *self.b, *out]) / H100_BYTES_PER_US, operations)
-
-
-def _bytes(operands: Sequence[Any]) -> int:
-    arrays = [array for x in operands for array in ((x.data, x.scales) if isinstance(x, bs.QTensor) else (x,))]
-    return sum(array.nbytes for array in arrays if array is not None)
-
-
-def _poison(arrays: Sequence[Array]) -> None:
-    for array in arrays:
-        array[...] = math.nan
+        return max(stored_bytes([*self.a, *self.b, *out]) / H100_BYTES_PER_US, operations)

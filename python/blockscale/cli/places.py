@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import blockscale as bs
-from blockscale._arrays import FLOAT_TYPES, Array
+from blockscale._arrays import FLOAT_TYPES, Array, namespace
 from blockscale._reference import ELEMENTS
 
 
@@ -65,28 +65,36 @@ class Random:
 
         return torch.randint(low, high, shape, generator=self._generator, device=self._device, dtype=torch.uint8)
 
-    def operand(self, kind: str, rows: int, k: int, layout: str = "plain", block_rows: int = 128) -> bs.QTensor | Array:
+    def operand(
+        self, kind: str, rows: int, k: int, layout: str = "plain", block_rows: int = 128, batches: tuple[int, ...] = ()
+    ) -> bs.QTensor | Array:
         """Normal values of a float type. Or random codes of a format, with scales that keep FP16 results finite.
 
         The FP8 formats ignore `layout`, and all but fp8_block ignore `block_rows`.
         """
         if kind in FLOAT_TYPES:
-            return self.normal(rows, k, dtype=kind)
-        codes = self.bytes(0, 256, rows, k * code_bits(kind) // 8)
+            return self.normal(*batches, rows, k, dtype=kind)
+        codes = self.bytes(0, 256, *batches, rows, k * code_bits(kind) // 8)
         if code_bits(kind) == 8:
             codes &= 0xBF  # below 2, and never NaN
         if kind == "fp8":
             return bs.QTensor(codes, None, kind, abs(self.normal(1)) / 4 + 0.5)
         if kind == "fp8_block":
-            scales = abs(self.normal(ceil(rows / block_rows), ceil(k / 128))) / 4 + 0.25
+            scales = abs(self.normal(*batches, ceil(rows / block_rows), ceil(k / 128))) / 4 + 0.25
             return bs.QTensor(codes, scales, kind, block=(block_rows, 128))
         blocks, (low, high) = (k // 16, (24, 56)) if kind == "nvfp4" else (k // 32, (123, 128))  # from 1/16 to 1
         shape = (rows, blocks) if layout == "plain" else (ceil(rows / 128) * ceil(blocks / 4) * 512,)
-        return bs.QTensor(codes, self.bytes(low, high, *shape), kind, None, layout)
+        return bs.QTensor(codes, self.bytes(low, high, *batches, *shape), kind, None, layout)
 
     def activations(self, kind: str, rows: int, k: int, layout: str = "plain") -> bs.QTensor | Array:
         """The same with scales that no two rows share."""
         return self.operand(kind, rows, k, layout, block_rows=1)
+
+
+def beside(like: Array, values: Any, dtype: str) -> Array:
+    """Values from the host, on the device of `like`."""
+    module = namespace(like)
+    return module.asarray(values, dtype=getattr(module, dtype), device=like.device)
 
 
 def code_bits(format: str) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from blockscale.cli.comparison import Comparison
 from blockscale.cli.measurement import Result
 from blockscale.cli.output import console, print_table
 from blockscale.cli.suites import Suite
@@ -42,6 +43,26 @@ class Table:
     def labels(self) -> dict[str, Any]:
         suite = self.suite
         return {"suite": suite.name, "a_format": suite.a, "b_format": suite.b, "prepared": suite.prepared}
+
+
+@dataclass(frozen=True)
+class ComparisonTable:
+    suite: str
+    title: str
+    rows: Sequence[Comparison]
+
+    def print(self) -> None:
+        def cells(row: Comparison) -> list[str]:
+            ratios = {name: f" ({ratio:.2f})" for name, ratio in row.ratios.items()}
+            times = [f"{time:,.1f}{ratios.get(name, '')}" for name, time in row.microseconds.items()]
+            launches = ", ".join(map(str, row.launches.values())) or "-"
+            return [row.name, *times, launches, f"WRONG: {', '.join(row.wrong)}" if row.wrong else "ok"]
+
+        console.print(f"\n{self.suite}: {self.title}")
+        print_table(("µs a call", *self.rows[0].microseconds, "launches", "check"), [*map(cells, self.rows)])
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [{"suite": self.suite, "table": self.title, **asdict(row), "ratios": row.ratios} for row in self.rows]
 
 
 def geometric_means(results: Sequence[Result]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """How long calls take, in microseconds each."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,14 +11,19 @@ GRAPH_CALLS = 12
 REPLAYS = 15
 REST_SECONDS = 0.3
 """A GPU at its power limit lowers its clock for about this long, which would slow whatever is timed next."""
+HEAVY_MICROSECONDS = 100
+"""Shorter calls are not replayed for long enough to reach that limit."""
 CPU_REPEATS = 5
 TURN_SECONDS = 0.2
 """Long enough for the threads of the contender before to stop spinning."""
 HOST_BURSTS = 7
 
+_needs_rest = False
+
 
 def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None) -> float:
     """The median over replays of one CUDA graph, which runs the calls in turn until it holds GRAPH_CALLS or more."""
+    global _needs_rest
     import torch
 
     for call in calls:
@@ -29,7 +35,8 @@ def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None
             call()
     before_timing()
     torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)
+    if _needs_rest:
+        time.sleep(REST_SECONDS)
     times = []
     for _ in range(REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
@@ -38,7 +45,22 @@ def time_on_gpu(calls: Calls, before_timing: Callable[[], object] = lambda: None
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(captured))
-    return float(statistics.median(times))
+    median = float(statistics.median(times))
+    _needs_rest = median > HEAVY_MICROSECONDS
+    return median
+
+
+def count_launches(call: Callable[[], object]) -> int:
+    """The kernels, copies and fills that a GPU call queues: the nodes of its graph."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        call()
+    driver, nodes = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+    if status := driver.cuGraphGetNodes(ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(nodes)):
+        raise RuntimeError(f"cuGraphGetNodes failed with status {status}")
+    return nodes.value
 
 
 def time_on_cpu(calls: Calls) -> float:
