@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub import snapshot_download
@@ -66,10 +66,12 @@ class Entry:
 
     def read(self) -> torch.Tensor:
         try:
-            tensor: torch.Tensor = self.reader.get_tensor(self.name)
+            if self.dtype != "F4":
+                return cast(torch.Tensor, self.reader.get_tensor(self.name))
+            with safe_open(self.file, "pt") as mapped:  # safetensors 0.8 gets F4's shape right only from a mapped file
+                return cast(torch.Tensor, mapped.get_tensor(self.name).view(torch.uint8).clone())
         except SafetensorError as error:
             raise self.refuse(f"cannot be read ({error})") from None
-        return tensor
 
     def refuse(self, problem: str) -> ValueError:
         return refuse(self.file, f"tensor {self.name!r} {problem}")
@@ -95,7 +97,7 @@ def open_checkpoint(path_or_name: str | os.PathLike[str]) -> Iterator[Checkpoint
     entries: dict[str, Entry] = {}
     with ExitStack() as stack:
         for file in files:
-            for entry in _entries(file, stack):
+            for entry in _entries(file, homes, stack):
                 if homes.get(entry.name, file) != file:
                     continue  # a stale copy
                 if entry.name in entries:
@@ -135,15 +137,14 @@ def _scan(folder: Path) -> list[Path]:
     return files
 
 
-def _entries(file: Path, stack: ExitStack) -> Iterator[Entry]:
+def _entries(file: Path, homes: dict[str, Path], stack: ExitStack) -> Iterator[Entry]:
     try:
         # Not mapped: a tensor then owns its memory, which is freed with it, and outlives changes to the file.
         reader = stack.enter_context(safe_open(file, "pt", backend="pread"))
     except SafetensorError as error:
-        hint = "it may be truncated, or a Git LFS pointer"
-        raise refuse(
-            file, f"is not a whole safetensors file ({error}); at {file.stat().st_size} bytes, {hint}"
-        ) from None
+        hint = f"at {file.stat().st_size} bytes, it may be truncated, or a Git LFS pointer"
+        lost = next((f". Its tensors include {name!r}" for name, home in homes.items() if home == file), "")
+        raise refuse(file, f"is not a whole safetensors file ({error}); {hint}{lost}") from None
     for name in reader.offset_keys():
         header = reader.get_slice(name)
         yield Entry(file, name, header.get_dtype(), tuple(header.get_shape()), reader)

@@ -14,8 +14,8 @@ HEAD = "lm_head"
 """It has no tensor of its own when it is tied to the embedding, but readers must still be told to leave it."""
 
 _KEPT_BY_NAME = {
-    "output head": r"(lm_)?head|embed_out|classifier|score|qa_outputs",
-    "embedding": r"\w*emb(ed\w*)?(\.\d+)?|embed\w*(\.\d+)?|w[tp]e|shared|relative_attention_bias",
+    "output head": r"(lm_)?head(\.\w+)?|embed_out|predictions\.decoder|classifier|score|qa_outputs",
+    "embedding": r"\w*emb(ed\w*)?(\.\d+)?|w[tp]e|shared|relative_attention_bias",
     "router": r"(shared_expert_)?gate(\.wg)?|router(\.\w+)?",
     "norm": r"\w*norm\w*",
 }

@@ -71,7 +71,8 @@ class Shards:
     def finish(self) -> None:
         """Names the files, which takes knowing how many there are."""
         self._flush()
-        count, homes = len(self._written), {}
+        count = len(self._written)
+        homes: dict[str, str] = {}
         for number, (file, names) in enumerate(self._written.items(), 1):
             name = "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
             file.rename(self._folder / name)

@@ -55,7 +55,7 @@ def _qtensor(weight: Weight, scheme: Scheme, settings: Settings, device: torch.d
     if scales.ndim > codes.ndim:
         scales = scales.squeeze((-3, -1))
     if settings.b12x:
-        codes.unflatten(-1, (scales.shape[-1], 24))[scales == 0] = 0
+        codes.view(*scales.shape, 24)[scales == 0] = 0
     global_scale = None
     if weight.global_scale:
         global_scale = _as_global_scale(_global_scale(weight.global_scale, settings, codes), codes).to(device)

@@ -9,7 +9,7 @@ _SCALES = ("weight_scale", "weight_scale_inv")
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
 _INPUT_SCALES = ("input_scale", "input_global_scale")
 
-_BEYOND_US = {
+_UNSUPPORTED = {
     "qweight": "integer weights, as from GPTQ or AWQ",
     "weight_g_idx": "columns that are grouped out of order",
     "pre_quant_scale": "weights whose inputs must be rescaled first",
@@ -57,7 +57,7 @@ def find_weights(checkpoint: Checkpoint) -> list[Weight]:
     """A weight is quantized if its type says so. No codes or weight scales may be left over."""
     entries = checkpoint.entries
     for name, entry in entries.items():
-        for ending, what in _BEYOND_US.items():
+        for ending, what in _UNSUPPORTED.items():
             if name.endswith(ending):
                 raise entry.refuse(f"belongs to {what}; expected a floating-point scheme that runs exactly")
     weights = [weight for entry in entries.values() if (weight := _weight_of(entry, checkpoint))]

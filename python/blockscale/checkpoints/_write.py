@@ -112,7 +112,7 @@ class _Quantizer:
         if self._gpt_oss:
             experts = [self._matrix(f"{layer.module}.{e}", w.T.contiguous()) for e, w in enumerate(weights)]
             return _layouts.gpt_oss_tensors(layer.module, experts)
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for modules in split_experts(layer, weights):
             largest = max(_largest_of(matrix, entry) for matrix in modules.values())
             for module, matrix in modules.items():
@@ -157,4 +157,6 @@ def _largest_of(weights: torch.Tensor, entry: Entry) -> float:
 
 def _norm(matrix: torch.Tensor) -> float:
     """In FP64, which cannot overflow, and a few rows at a time, to save memory."""
-    return math.hypot(*(torch.linalg.vector_norm(rows, dtype=torch.float64).item() for rows in matrix.split(256)))
+    return math.hypot(
+        *(torch.linalg.vector_norm(rows, dtype=torch.float64).item() for rows in torch.split(matrix, 256))
+    )
