@@ -63,40 +63,38 @@ struct Schedule {
   }
 };
 
-/// Steps through the tiles of one block, which has at least one. Its state is two words, as registers are scarce.
+/// Steps through the tiles of one block, which has at least one.
 class TileWalk {
  public:
-  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block) : schedule_(schedule) {
-    const Schedule::Team& team = schedule.teams[schedule.team_of_block[block]];
-    bytes_ = team.first_run << 8 * kRun | team.end_run << 8 * kEndRun | team.blocks << 8 * kBlocks |
-             static_cast<unsigned>(block - team.first_block) << 8 * kMember;
+  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block)
+      : schedule_(schedule),
+        team_(schedule.teams[schedule.team_of_block[block]]),
+        block_(block),
+        run_(team_.first_run) {}
+
+  [[nodiscard]] BLOCKSCALE_INLINE int group() const { return schedule_.runs[run_].group; }
+
+  [[nodiscard]] BLOCKSCALE_INLINE int tile() const {
+    return schedule_.runs[run_].first_tile + round_ * team_.blocks + block_ - team_.first_block;
   }
-
-  [[nodiscard]] BLOCKSCALE_INLINE int group() const { return run().group; }
-
-  [[nodiscard]] BLOCKSCALE_INLINE int tile() const { return run().first_tile + round_ * get(kBlocks) + get(kMember); }
 
   /// The same if every other round runs backwards, which evens out tiles that are sorted by cost.
   [[nodiscard]] BLOCKSCALE_INLINE int snaking_tile() const {
-    return tile() + (round_ & 1) * (get(kBlocks) - 1 - 2 * get(kMember));
+    return tile() + (round_ & 1) * (team_.blocks - 1 - 2 * (block_ - team_.first_block));
   }
 
   /// Returns false after the last tile.
   BLOCKSCALE_INLINE bool advance() {
-    if (++round_ < run().rounds) return true;
+    if (++round_ < schedule_.runs[run_].rounds) return true;
     round_ = 0;
-    ++bytes_;
-    return get(kRun) < get(kEndRun);
+    return ++run_ < team_.end_run;
   }
 
  private:
-  enum Byte : std::uint8_t { kRun, kEndRun, kBlocks, kMember };
-
-  [[nodiscard]] BLOCKSCALE_INLINE int get(Byte byte) const { return static_cast<int>(bytes_ >> 8 * byte & 0xFF); }
-  [[nodiscard]] BLOCKSCALE_INLINE const Schedule::Run& run() const { return schedule_.runs[get(kRun)]; }
-
   const Schedule& schedule_;
-  std::uint32_t bytes_;
+  const Schedule::Team& team_;
+  int block_;
+  int run_;
   int round_ = 0;
 };
 

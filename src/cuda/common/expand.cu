@@ -202,17 +202,19 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
     const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, rows);
     rows = last.first + last.count;
   }
+  const unsigned step = params.covered_octets;
 #pragma unroll 1
-  for (unsigned octet = covered - expert * params.covered_octets; static_cast<int>(octet * kOctet) < rows;
-       octet += params.covered_octets) {
+  for (unsigned octet = covered - expert * step; static_cast<int>(octet * kOctet) < rows; octet += step) {
     int row = lane_row(octet, rows);
     if (row >= 0) row = experts.source_of(row);
-    const Matrix a = part_of(source.a, experts.a, expert);
-    const unsigned place = expert * params.octets_apart + octet;
-    if (stage < source.stages) {
-      Expander(params.form, source, a, row, place, stage).run();
+    // Opaque, or all that follows from these would be held throughout the loop.
+    const unsigned own = ptx::opaque(expert);
+    const Matrix a = part_of(source.a, experts.a, static_cast<int>(own));
+    const unsigned place = own * params.octets_apart + octet;
+    if (const unsigned part = ptx::opaque(stage); part < source.stages) {
+      Expander(params.form, source, a, row, place, part).run();
     } else {
-      inspect(source, a, row, place, stage - source.stages);
+      inspect(source, a, row, place, part - source.stages);
     }
   }
 }

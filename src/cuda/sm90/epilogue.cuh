@@ -28,11 +28,11 @@ __device__ __forceinline__ void store_pair(Bits* to, std::array<Bits, 2> pair, b
 /// One thread's part in storing a tile: two adjacent columns of the output, for two tokens of each octet.
 class TileStore {
  public:
-  __device__ TileStore(const Tile& tile, const HeldTerms& held, const TokenTerms& token_terms, unsigned thread)
+  __device__ TileStore(const Tile& tile, const HeldTerms& held, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
         out_(tile.epilogue().out),
-        token_terms_(token_terms),
+        token_terms_(tile),
         owned_(thread),
         columns_{{{held.alpha() * held.own_scale(0), held.bias(0, epilogue_.bias)},
                   {held.alpha() * held.own_scale(1), held.bias(1, epilogue_.bias)}}},
@@ -119,11 +119,11 @@ class TileStore {
 /// The same where a and b are exchanged: two rows of the output, and two adjacent columns of each octet.
 class ExchangedTileStore {
  public:
-  __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, const TokenTerms& token_terms, unsigned thread)
+  __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
         out_(tile.epilogue().out),
-        token_terms_(token_terms),
+        token_terms_(tile),
         first_column_{held.alpha() * held.first_other_scale(), -0.0F},
         column_(first_owned_token(thread)),
         columns_(tile.tokens.count) {

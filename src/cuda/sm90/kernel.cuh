@@ -66,13 +66,14 @@ struct Rings {
 
 template <Scheme S>
 __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, int block, Ring ring) {
-  for_each_tile<S>(params, block, true, [&](const Tile& tile, int index) {
+  for_each_tile<S>(params, block, true, [&](const Tile& tile) {
     if constexpr (Config<S>::kFp8) {
       const GroupParams& group = tile.group;
       // These are rows of b. L2 must keep them if several tiles read them.
       const ptx::Eviction eviction = group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction;
-      CodeLoader<kStageK, kFp8Box, kMaxTokens>{group.product.a,       params.experts.a, params.token_maps[index],
-                                               group.token_transport, tile.tokens,      eviction}
+      CodeLoader<kStageK, kFp8Box, kMaxTokens>{
+          group.product.a,       params.experts.a, params.token_maps[tile.group_index],
+          group.token_transport, tile.tokens,      eviction}
           .load(tile, ring);
     } else {
       load_expanded_tokens(tile, ring);
@@ -86,10 +87,14 @@ template <Scheme S>
 __device__ __forceinline__ void load_codes(const Params& params, int block, Ring ring) {
   constexpr int kRowBytes = Config<S>::kRowBytes;
   constexpr ptx::Eviction kEviction = Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction;
-  for_each_tile<S>(params, block, false, [&](const Tile& tile, int index) {
+  for_each_tile<S>(params, block, false, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows) {
-      Loader{
-          tile.group.product.b, params.experts.b, params.code_maps[index], tile.group.code_transport, rows, kEviction}
+      Loader{tile.group.product.b,
+             params.experts.b,
+             params.code_maps[tile.group_index],
+             tile.group.code_transport,
+             rows,
+             kEviction}
           .load(tile, ring);
     };
     if (!Config<S>::kFp8 && tile.gate().half != 0) {
@@ -103,7 +108,7 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
 
 template <Scheme S>
 __device__ __forceinline__ void load_scales(const Params& params, int block, Ring ring) {
-  for_each_tile<S>(params, block, false, [&](const Tile& tile, int) {
+  for_each_tile<S>(params, block, false, [&](const Tile& tile) {
     if constexpr (Config<S>::kBlockScales) {
       load_block_scales<Config<S>::kFp8, S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
@@ -117,15 +122,15 @@ __device__ __forceinline__ void multiply(const Params& params, int block, const 
   Ring weights = rings.weights();
   Ring tokens = rings.tokens();
   std::uint32_t strain = 0;
-  for_each_tile<S>(params, block, false, [&](const Tile& tile, int) __attribute__((always_inline)) {
-    strain = max(strain, multiply_tile<S>(tile, weights, tokens, rings.start + kTermPlace));
+  for_each_tile<S>(params, block, false, [&](const Tile& tile) __attribute__((always_inline)) {
+    strain = max(strain, multiply_tile<S>(tile, weights, tokens));
   });
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
     const bool strained = ptx::sync_threads_or<kMultipliers>(strain >= kTooLarge);  // it also orders the stores
     if (!params.has_token_flags && !strained) return;
     for_each_tile<S>(params, static_cast<int>(ptx::opaque(block)), false,
-                     [&](const Tile& tile, int) { repair_tile(tile, strained); });
+                     [&](const Tile& tile) { repair_tile(tile, strained); });
   }
 }
 

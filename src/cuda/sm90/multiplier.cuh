@@ -19,7 +19,7 @@ class Parking {
  public:
   using Local = std::array<float4, kMaxTokens / kOctet>;
 
-  __device__ Parking(Local& local, int cluster) : local_(local), cluster_(cluster) {}
+  __device__ Parking(Local& local, const Params& params) : local_(local), cluster_(params.cluster) {}
 
   __device__ static float4* shared(int octet) {
     return shared_at<float4>(0) + multiplier_thread() + octet * kMultipliers;
@@ -55,32 +55,39 @@ class Parking {
 
  private:
   Local& local_;
-  int cluster_;
+  const std::uint8_t& cluster_;
+};
+
+/// What a thread has of a tile before and after the main loop.
+struct TileState {
+  StowedTile stowed;
+  HeldTerms held;
+  Parking parking;
+  TilePairs pairs;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// Finished pairs leave here in registers, but no sum does: ptxas could not place those to suit every width, and would
 /// serialize wgmma.
-template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step, class MakeStore>
-__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, MakeStore make_store,
-                                                  const Parking& parking, TilePairs& pairs) {
+template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step>
+__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, TileState& state) {
   constexpr int kStep = traits_of(S).width_step;
   constexpr int kMiddle = (Fewest + Most) / 2;
   if constexpr (Fewest == Most) {
     constexpr int kTokens = Most * kStep;
     LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
-    pairs = {};  // or ptxas would keep registers for them throughout the loop
-    if (tile.group.direct) {
-      make_store().template direct<kTokens, kStep>(loop.sums, pairs);
+    state.pairs = {};  // or ptxas would keep registers for them throughout the loop
+    if (const Tile summed = state.stowed.tile(); summed.group.direct) {
+      StoreOf<S>(summed, state.held, multiplier_thread()).template direct<kTokens, kStep>(loop.sums, state.pairs);
     } else {
-      parking.park<kTokens>(loop.sums);
+      state.parking.park<kTokens>(loop.sums);
     }
     return loop.strain();
   } else if (tile.tokens.count <= kMiddle * kStep) {
-    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, make_store, parking, pairs);
+    return sum_tile<S, Fewest, kMiddle>(tile, weights, tokens, state);
   } else {
-    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, make_store, parking, pairs);
+    return sum_tile<S, kMiddle + 1, Most>(tile, weights, tokens, state);
   }
 }
 
@@ -166,20 +173,11 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
   }
 }
 
-/// Returns the strain of the weights that the thread decoded.
+/// Whatever sum_tile has left to do. Returns the greatest strain in the cluster.
 template <Scheme S>
-__device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens,
-                                                       ptx::Shared terms_place) {
+__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, TileState& state, std::uint32_t strain) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   const int cluster = tile.params.cluster;
-  Parking::Local local;
-  const Parking parked(local, cluster);
-  const HeldTerms held(tile, multiplier_thread(), kExchanged);
-  const TokenTerms token_terms(tile, terms_place);
-  token_terms.stage(tile, multiplier_thread(), kExchanged);
-  const auto make_store = [&] { return StoreOf<S>(tile, held, token_terms, multiplier_thread()); };
-  TilePairs pairs;
-  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, make_store, parked, pairs);
   const Epilogue& epilogue = tile.group.product.epilogue;
   const bool plain = epilogue.ending == Ending::plain;
   if (plain && tile.group.direct) return strain;
@@ -190,13 +188,13 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
     strain = add_up_cluster<plan::may_need_repair(S)>(octets, share, strain);
     ptx::cluster_arrive_relaxed();
   }
-  const auto store = make_store();
+  const auto store = StoreOf<S>(tile, state.held, multiplier_thread());
   if (plain) {
-    store_parked(store, epilogue.dtype, parked, octets, share);
+    store_parked(store, epilogue.dtype, state.parking, octets, share);
   } else {
     store_runs<kExchanged>(tile, share, [&](int done) {
-      if (tile.group.direct) return take_first(pairs);
-      const auto sums = parked.read(share, done, octets);
+      if (tile.group.direct) return take_first(state.pairs);
+      const auto sums = state.parking.read(share, done, octets);
       std::array<uint2, kRunOctets> finished;
 #pragma unroll
       for (int i = 0; i < kRunOctets; ++i) finished[i] = store.pairs(min(share[done + i], octets - 1), sums[i]);
@@ -206,6 +204,17 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
   __syncwarp();
   if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
   return strain;
+}
+
+/// Returns the strain of the weights that the thread decoded.
+template <Scheme S>
+__device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
+  constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  Parking::Local local;
+  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, {}};
+  TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
+  const std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
+  return finish_tile<S>(state.stowed.tile(), state, strain);
 }
 
 }  // namespace blockscale::cuda::sm90

@@ -11,6 +11,9 @@ inline constexpr int kScaleThreads = 32 * kScaleWarps;
 /// Loaders have few registers, so what follows from this number is worked out anew in each stage.
 __device__ __forceinline__ unsigned scale_thread() { return ptx::opaque(threadIdx.x) % kScaleThreads; }
 
+/// By a vote, or the compiler would hold nothing of these warps' in uniform registers.
+__device__ __forceinline__ bool is_second_warp() { return __any_sync(~0U, scale_thread() >= 32) != 0; }
+
 /// Copies the scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
 template <int Blocks>
 class ScaleByteLoader {
@@ -26,7 +29,7 @@ class ScaleByteLoader {
   __device__ __forceinline__ void load(Ring& ring) const {
     if (scales_ != nullptr && tile_.gate().half != 0) {
       load_halves(ring);
-    } else if (scales_ == nullptr || (tile_.group.scale_transport == Transport::tma && scale_thread() >= 32)) {
+    } else if (scales_ == nullptr || (tile_.group.scale_transport == Transport::tma && is_second_warp())) {
       fill_stages(tile_, ring, [&](int) { ring.publish(); });
     } else if (b_.interleaved) {
       load_atoms(ring);
@@ -54,9 +57,10 @@ class ScaleByteLoader {
       const std::int64_t done = std::int64_t{stage >> tile_.params.splits} * kStageBytes;
       const int bytes = band_bytes - done < kStageBytes ? Interleaved::kAtomBytes : kStageBytes;
       if (tile_.group.scale_transport != Transport::tma) {
-#pragma unroll 2
-        for (int i = 4 * static_cast<int>(scale_thread()); i < bytes; i += 4 * kScaleThreads) {
-          ptx::store_shared<4>(ring.slot() + place_ + i, read_word(band + done + i));
+#pragma unroll
+        for (int first = 0; first < kStageBytes; first += 4 * kScaleThreads) {
+          const int i = first + 4 * static_cast<int>(scale_thread());
+          if (first < bytes) ptx::store_shared<4>(ring.slot() + place_ + i, read_word(band + done + i));
         }
         ring.publish();
       } else if (ptx::elect_one()) {
@@ -120,20 +124,22 @@ class ScaleByteLoader {
     const int first_row = static_cast<int>(scale_thread() * 4 / Blocks);
     const int first_block = static_cast<int>(scale_thread() * 4 % Blocks);
     const std::uint8_t* const start = scales_ + (block + first_block);
-    std::array<uint3, kTileRows / kStep> words;
+    const auto address = [&](int i) {
+      return start + min(tile_.weights.first + first_row + i * kStep, b_.rows - 1) * b_.scale_stride;
+    };
+    // Rows that are a multiple of four apart are misaligned alike.
+    const auto skipped = [&](int i) { return static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(address(i)) % 4); };
+    std::array<uint2, kTileRows / kStep> words;
 #pragma unroll
     for (int i = 0; i < kTileRows / kStep; ++i) {
-      const std::uint8_t* from =
-          start + min(tile_.weights.first + first_row + i * kStep, b_.rows - 1) * b_.scale_stride;
-      const auto skipped = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(from) % 4);
-      const auto* aligned = reinterpret_cast<const std::uint32_t*>(from - skipped);
-      words[i] = {aligned[0], aligned[1], 8 * skipped};
-      if (block + kAhead + Blocks < blocks_) ptx::prefetch(from + kAhead);
+      const auto* aligned = reinterpret_cast<const std::uint32_t*>(address(i) - skipped(i));
+      words[i] = {aligned[0], aligned[1]};
+      if (block + kAhead + Blocks < blocks_) ptx::prefetch(address(i) + kAhead);
     }
 #pragma unroll
     for (int i = 0; i < kTileRows / kStep; ++i) {
       const unsigned place = scale_place<Blocks>(first_row, first_block) + scale_place<Blocks>(i * kStep, 0);
-      ptx::store_shared<4>(to + place, __funnelshift_r(words[i].x, words[i].y, words[i].z));
+      ptx::store_shared<4>(to + place, __funnelshift_r(words[i].x, words[i].y, 8 * skipped(0)));
     }
   }
 

@@ -42,7 +42,8 @@ class HeldTerms {
 /// are exchanged, its ColumnTerms.
 class TokenTerms {
  public:
-  __device__ TokenTerms(const Tile& tile, ptx::Shared place) : place_(place), uniform_(tile.group.uniform) {}
+  __device__ explicit TokenTerms(const Tile& tile)
+      : place_(ptx::shared_address(shared_at<float>(kTermPlace))), uniform_(tile.group.uniform) {}
 
   /// All multipliers call it, after HeldTerms has waited for the inputs.
   __device__ __forceinline__ void stage(const Tile& tile, unsigned thread, bool exchanged) const {

@@ -10,6 +10,7 @@ namespace blockscale::cuda::sm90 {
 struct Tile {
   const Params& params;
   const GroupParams& group;
+  int group_index;
   int expert;
   Rows weights;
   Rows tokens;
@@ -38,7 +39,7 @@ struct Tile {
   }
 };
 
-/// Calls visit(tile, group) for each of a block's tiles. A whole warp calls it.
+/// Calls visit(tile) for each of a block's tiles. A whole warp calls it.
 /// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
 template <Scheme S, class Visit>
 __device__ __forceinline__ void for_each_tile(const Params& params, int block, bool reads_expansion, Visit visit) {
@@ -62,14 +63,37 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
           kExchanged ? part(b_part, tiling.tokens, group.product.a) : part(b_part, kTileRows, group.product.b);
     }
     const auto rank = static_cast<int>(ptx::block_in_cluster());
-    visit(Tile{params, group, place.expert, kExchanged ? place.a_rows : place.b_rows,
+    visit(Tile{params, group, walk.group(), place.expert, kExchanged ? place.a_rows : place.b_rows,
                kExchanged ? place.b_rows : place.a_rows, kExchanged ? 0 : place.skipped,
                rank * tiling.stages + min(rank, tiling.extra_stages),
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
-               !params.continues_pass && (kExchanged || reads_expansion)},
-          walk.group());
+               !params.continues_pass && (kExchanged || reads_expansion)});
   } while (walk.advance());
 }
+
+/// A tile's place, kept in one register of a warp while the main loop needs the others. Each lane has a part.
+class StowedTile {
+ public:
+  __device__ explicit StowedTile(const Tile& tile) : params_(tile.params) {
+    const std::array parts{tile.group_index,  tile.expert,       tile.weights.first, tile.weights.count,
+                           tile.tokens.first, tile.tokens.count, tile.skipped};
+    const unsigned lane = ptx::opaque(threadIdx.x) % 32;
+#pragma unroll
+    for (unsigned i = 0; i < parts.size(); ++i) own_ = lane == i ? parts[i] : own_;
+  }
+
+  /// It has no stages left. A whole warp calls it.
+  [[nodiscard]] __device__ __forceinline__ Tile tile() const {
+    const auto part = [&](int lane) { return __shfl_sync(~0U, own_, lane); };
+    const int group = part(0);
+    return {params_, params_.groups[group], group, part(1), {part(2), part(3)}, {part(4), part(5)}, part(6), 0, 0,
+            false};
+  }
+
+ private:
+  const Params& params_;
+  int own_ = 0;
+};
 
 /// The octets of a tile that one block of a cluster stores. The blocks take turns, `1 << shift` octets at a time.
 struct OctetShare {
