@@ -55,3 +55,20 @@ def assert_same_qtensor(got, expected):
             assert getattr(got, name) is None
         else:
             assert_same_bits(getattr(got, name), getattr(expected, name))
+
+
+def rotated(target, x, rope):
+    """In FP32 with no fused multiplication, by the definition."""
+    cache, positions = rope.cos_sin_cache.float().cpu(), rope.positions.cpu()
+    cos, sin = cache[positions][:, None].chunk(2, -1)
+    heads = x.float().cpu().unflatten(-1, (-1, rope.head_dim)).clone()
+    even, odd = (heads[..., rope.head_dim - cache.shape[1] + i :: 2] for i in (0, 1))
+    even[:], odd[:] = even * cos + odd * sin, odd * cos - even * sin
+    return heads.flatten(-2).to(target.device)
+
+
+def random_rope(target, rng, m, rope_dim, head_dim, dtype="bfloat16", index=np.int32):
+    """With 50 positions in its cache."""
+    angles = rng.uniform(0, 2 * np.pi, (50, rope_dim // 2))
+    cache = target.floats(np.concatenate([np.cos(angles), np.sin(angles)], axis=1), dtype)
+    return bs.InverseRope(target.put(rng.integers(0, 50, m).astype(index)), cache, head_dim)

@@ -131,7 +131,8 @@ def test_inductor_with_outputs_and_typed_scales(place):
         typed = w.data.view(torch.float4_e2m1fn_x2), w.scales.view(torch.float8_e8m0fnu)
         return values(place, m, 2, K, seed=m), place.put(np.arange(m)), *typed, values(place, 2, m, N + 8)
 
-    check_compiled(function, inputs_of, backend="inductor")
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # trying each instruction set takes many seconds
+        check_compiled(function, inputs_of, backend="inductor")
 
 
 def test_compiled_code_refuses_what_eager_code_does(place):

@@ -142,6 +142,11 @@ def test_an_argument_is_accepted_and_dropped(target):
         bs.gemm(a, a, out_dtype=torch.float8_e4m3fn, alpha=0.25)
     with pytest.raises(TypeError, match="out has dtype float8_e4m3fn"):
         bs.gemm(a, a, a.data.new_zeros(2, 2).view(torch.float8_e4m3fn), alpha=0.25)
+    for quant in ("mxfp8", "mxfp4", bs.Quant("nvfp4", 2 / 3)):
+        q = bs.gemm(a, ones(target, "fp8", 32, 1024), alpha=0.25, out_format=quant, backend=target.backend)
+        assert bs.dequantize(q).unique().tolist() == [256]
+    with pytest.raises(ValueError, match="out_format is 'fp8'"):
+        bs.gemm(a, ones(target, "fp8", 32, 1024), out_format=bs.Quant("fp8", inverse_global_scale=0.25))
 
 
 @each("kinds", [("bfloat16", "nvfp4"), ("mxfp8", "mxfp8"), ("fp8_rows", "fp8_block")])

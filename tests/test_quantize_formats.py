@@ -234,3 +234,15 @@ def test_a_graph_of_quantizers_and_conversions_replays_on_new_inputs(gpu):
 def test_refusals(place, format, options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         bs.quantize(**{"x": torch.ones(2, 64, device=place.device), "format": format} | options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_given_outputs_are_filled(place, form):
+    x, other = place.put(spread_values(np.random.default_rng(0), 2, 3, 5, 160))
+    expected, out = bs.quantize(x, **FORMS[form]), bs.quantize(other, **FORMS[form])
+    assert bs.quantize(x, **FORMS[form], out=out) is out
+    assert_same_qtensor(out, expected)
+    out = bs.quantize(other, **FORMS[form])
+    assert bs.convert(expected, out=out) is out
+    assert_same_qtensor(out, expected)
+    assert_same_bits(bs.dequantize(expected, out=other), bs.dequantize(expected))

@@ -9,13 +9,13 @@ from blockscale._arrays import Array, empty, export, export_factor, export_optio
 from blockscale._library import library
 from blockscale._qtensor import QTensor, any_stale, views_of
 from blockscale._quant import InverseRope, Quant, as_quant, export_fusions, joined_shape, new_qtensor, view_to_fill
-from blockscale._tracing import call_operator, is_traced
+from blockscale._tracing import call_operator, is_compiling
 
 Weights: TypeAlias = Any
 """A `QTensor`, or what `prepare` made of one."""
 
 _gemm, _grouped_gemm = library.gemm, library.grouped_gemm
-_DEFAULTS = (None,)
+_DEFAULTS: tuple[Any, ...] = (None,)
 
 
 def gemm(
@@ -63,12 +63,15 @@ def gemm(
         backend: `"sm90"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
         tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open.
     """
-    if is_traced():
+    if is_compiling():
         fused = quantize_a, out_format, inverse_rope, spans, side_by_side
         hints = expected_m, batch_invariant, backend, tile
         return call_operator("gemm", a, b, out, out_dtype, alpha, bias, row_scale, *fused, *hints)
-    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
-    fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
+    options = _DEFAULTS
+    if not (out_dtype is backend is tile is expected_m is None and batch_invariant is False):
+        options = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    if not (quantize_a is out_format is inverse_rope is None and spans is side_by_side is False):
+        options += export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     x, w = _operands(a, b)
     if out is None:
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
@@ -78,7 +81,7 @@ def gemm(
         alpha = export_factor("alpha", alpha)
         bias, row_scale = export_optional("bias", bias), export_optional("row_scale", row_scale)
     try:
-        _gemm(x, w, c, alpha, bias, row_scale, *settings, *fusions)
+        _gemm(x, w, c, alpha, bias, row_scale, *options)
     except (BufferError, RuntimeError, TypeError):
         export_result(out, out_dtype, out_format)  # if the output is at fault, this names it
         raise
@@ -131,7 +134,7 @@ def grouped_gemm(
         bias: An array or None for each group.
         row_scale: Likewise.
     """
-    if is_traced():
+    if is_compiling():
         hints = expected_m, batch_invariant, backend, tile
         return list(call_operator("grouped_gemm", a, b, out, out_dtype, alpha, bias, row_scale, *hints))
     settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)

@@ -1,8 +1,7 @@
 """How values are read and quantized, for `quantize` and for the products that do it themselves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,11 @@ class Quant:
     scale_layout: str = "plain"
     block: tuple[int, int] | None = None
     packed: bool = True
+    _tag: int | None = field(default=None, init=False, repr=False)
+    """Kept from its first use, since finding it takes a microsecond."""
+
+
+_BY_NAME = {format: Quant(format) for format in BLOCKS}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,7 +51,7 @@ class InverseRope:
 
 def as_quant(argument: str, value: Any) -> Quant:
     if isinstance(value, str):
-        return Quant(value)
+        return _BY_NAME[value] if value in _BY_NAME else Quant(value)
     if not isinstance(value, Quant):
         raise TypeError(f"{argument} is of type {type(value).__name__}; expected a format's name or a Quant")
     return value
@@ -55,7 +59,10 @@ def as_quant(argument: str, value: Any) -> Quant:
 
 def export_quant(quant: Quant) -> tuple[Any, ...]:
     """The library's recipe: a tag, the rule, where the global scale comes from, and the one that is given."""
-    tag = tag_of(quant.format, quant.scale_layout, quant.block, quant.packed)
+    tag = quant._tag
+    if tag is None:
+        tag = tag_of(quant.format, quant.scale_layout, quant.block, quant.packed)
+        object.__setattr__(quant, "_tag", tag)
     scale, inverse = quant.global_scale, quant.inverse_global_scale
     if inverse is not None:
         if scale is not None:
@@ -68,15 +75,8 @@ def export_quant(quant: Quant) -> tuple[Any, ...]:
     return tag, quant.rule, scale, None
 
 
-@cache
-def _export_name(format: str) -> tuple[Any, ...]:
-    return export_quant(Quant(format))
-
-
 def _export_optional_quant(argument: str, value: Any) -> tuple[Any, ...]:
-    if value is None:
-        return (None,)
-    return _export_name(value) if isinstance(value, str) else export_quant(as_quant(argument, value))
+    return (None,) if value is None else export_quant(as_quant(argument, value))
 
 
 def _checked_flag(argument: str, value: Any) -> bool:
@@ -101,8 +101,6 @@ def export_fusions(
     quantize_a: Any, out_format: Any, inverse_rope: Any, spans: Any, side_by_side: Any
 ) -> tuple[Any, ...]:
     """What the library's products take after their settings."""
-    if quantize_a is out_format is inverse_rope is None and spans is side_by_side is False:
-        return ()
     if _checked_flag("side_by_side", side_by_side) and out_format is None:
         raise ValueError("side_by_side is True; expected an out_format with it, or else an `out` with such strides")
     recipes = _export_optional_quant("quantize_a", quantize_a) + _export_optional_quant("out_format", out_format)

@@ -26,7 +26,7 @@ from blockscale._quant import (
     new_qtensor,
     view_to_fill,
 )
-from blockscale._tracing import call_operator, is_traced
+from blockscale._tracing import call_operator, is_compiling
 
 
 def quantize(
@@ -64,7 +64,7 @@ def quantize(
         spans: The last two dimensions of `x` are together K. The last is a multiple of 16; the other has any stride.
         out: To fill and return. It is stored as the other arguments say, and does not overlap them.
     """
-    if is_traced():
+    if is_compiling():
         options = global_scale, inverse_global_scale, rule, scale_layout, block, counts, packed
         return cast(QTensor, call_operator("quantize", x, format, *options, inverse_rope, spans, out))
     quant = Quant(format, global_scale, inverse_global_scale, rule, scale_layout, block, packed)
@@ -95,7 +95,7 @@ def dequantize(q: QTensor | Prepared, dtype: Any = None, *, out: Array | None = 
     """Returns the exact values rounded to float32, and then to `dtype`, or `out`'s, if that is float16 or bfloat16."""
     if not isinstance(q, (QTensor, Prepared)):
         raise refuse_operand("q", q)
-    if is_traced():
+    if is_compiling():
         return call_operator("dequantize", q, dtype, out)
     (view,) = views_of([q])
     if out is None:
@@ -133,7 +133,7 @@ def convert(
     """
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
-    if is_traced():
+    if is_compiling():
         if out is not None:
             return cast(QTensor, call_operator("convert", q, format, scale_layout, packed, out))
         # An operator's result may not share memory with its arguments.
