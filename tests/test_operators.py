@@ -141,6 +141,15 @@ def test_compiled_code_refuses_what_eager_code_does(place):
         torch.compile(lambda x: bs.gemm(x, w), backend="aot_eager", fullgraph=True)(values(place, 4, 64))
 
 
+def test_calls_that_have_no_operator_break_the_graph_and_work(place):
+    def function(x):
+        q = bs.quantize(x, "mxfp4")
+        return bs.gemm(q, bs.prepare(q))
+
+    x = values(place, 5, K)
+    assert_same(torch.compile(function, backend="eager")(x), function(x))
+
+
 def test_pytorch_may_be_imported_later():
     script = """
 import sys

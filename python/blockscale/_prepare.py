@@ -66,5 +66,5 @@ def prepare(q: QTensor, out: Prepared | None = None) -> Prepared:
         raise TypeError(f"out is of type {type(out).__name__}; expected what prepare returned earlier")
     if q.shape != out.shape:
         raise ValueError(f"q has shape {q.shape}; expected {out.shape}, as in out")
-    library.prepare(view, export("out", out._buffer), out._view)
+    library.prepare(view, export("out", out._buffer), *views_of([out]))
     return out

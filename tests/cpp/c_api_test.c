@@ -44,6 +44,48 @@ static void test_gemm(void) {
   expect(bs_gemm(&product, NULL, &options) == BS_INVALID_ARGUMENT, "the tile is checked");
 }
 
+/* Rows in two spans, turned by a quarter, quantized, and multiplied by ones into NVFP4. */
+static void test_fusions(void) {
+  enum { ROWS = 16, SPAN = K / 2 };
+  float x[2][M][SPAN];
+  uint8_t ones[ROWS][K];
+  memset(ones, 0x38, sizeof ones);
+  float cache[SPAN];
+  for (int k = 0; k < SPAN; ++k) {
+    x[0][0][k] = x[0][1][k] = 3;
+    x[1][0][k] = x[1][1][k] = k % 2 == 0 ? 1 : 4;
+    cache[k] = k < SPAN / 2 ? 0 : 1;
+  }
+  const int64_t positions[M] = {0, 1};
+  const bs_inverse_rope rope = {{positions, 1, 1}, {BS_FLOAT32, {1, SPAN, 1}, {cache, SPAN, 0}}, K};
+  const bs_dense a = {BS_FLOAT32, {M, K, 1}, {x, SPAN, 0}};
+  const bs_quantization quantize_a = {.format = BS_MXFP8};
+  uint8_t codes[M][ROWS / 2];
+  uint8_t scales[M];
+  float global_scale = 0;
+  const bs_quantized_result result = {.out = {BS_NVFP4,
+                                              BS_PLAIN,
+                                              {M, ROWS, 1},
+                                              {codes, ROWS / 2, 0},
+                                              {scales, 1, 0},
+                                              .global_scale.array.data = &global_scale},
+                                      .inverse = 1,
+                                      .given = {.value = 0.25F, .has_value = 1}};
+  const bs_group product = {.dense_a = &a,
+                            .b = {BS_FP8, BS_PLAIN, {ROWS, K, 1}, .codes = {ones, K, 0}},
+                            .input = {SPAN, (int64_t)M * SPAN, &rope},
+                            .quantize_a = &quantize_a,
+                            .quantized_out = &result};
+  char workspace[1024];
+  bs_context context = {.device = BS_CPU, .workspace = workspace};
+  expect(bs_gemm(&product, &context, NULL) == BS_INVALID_ARGUMENT, "staging needs a workspace");
+  expect(bs_gemm_workspace(&product, &context, NULL, &context.workspace_bytes) == BS_OK, "its size");
+  expect(context.workspace_bytes <= sizeof workspace && bs_gemm(&product, &context, NULL) == BS_OK,
+         "the fused product");
+  /* 16 * 3 + 8 * (4 - 1) is 6 * 3 * 4. The second position is outside the cache. */
+  expect(codes[0][7] == 0x77 && scales[0] == 0x44 && global_scale == 4 && scales[1] == 0x7F, "its bits");
+}
+
 static void test_sizes(void) {
   const bs_shape shape = {N, K, 1};
   const bs_storage unpacked = {.codes = BS_CODES_BYTES};
@@ -58,6 +100,7 @@ static void test_sizes(void) {
 
 int main(void) {
   test_gemm();
+  test_fusions();
   test_sizes();
 
   float x[N][K];
