@@ -218,6 +218,6 @@ def test_a_refusal_is_one_line():
 
 
 def test_the_readmes_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
+    example, _ = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
     exec(example, {})
     assert capsys.readouterr().out == "(40, 512) [(40, 512), (3, 99)]\n"

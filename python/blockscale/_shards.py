@@ -12,11 +12,15 @@ from blockscale._qtensor import QTensor, refuse_operand
 from blockscale._quantize import convert
 
 
+def k_multiple(format: str) -> int:
+    return 32 if format.startswith("mx") else 16
+
+
 def block_of(q: QTensor) -> tuple[int, int]:
     """The rows and columns that no cut may separate. fp8 has no blocks, but its K is a multiple of 16."""
     if q.format == "fp8_block":
         return (q.block[0] if q.block else 128), 128
-    return 1, 32 if q.format.startswith("mx") else 16
+    return 1, k_multiple(q.format)
 
 
 def even_sizes(length: int, block: int, count: int) -> list[int]:
@@ -41,7 +45,7 @@ def split(q: QTensor, parts: int | Sequence[int], dim: int = -2) -> list[QTensor
         raise ValueError(f"dim is {dim!r}; expected an integer from {-rank} to {rank - 1}, since q has shape {q.shape}")
     axis = dim % rank - rank
     edges = _edges(q, parts, axis)
-    plain = _plain(q, q.packed)
+    plain = as_plain(q, q.packed)
     return [_in_layout(_slice(plain, axis, *span), q.scale_layout) for span in pairwise(edges)]
 
 
@@ -97,7 +101,7 @@ def _in_layout(q: QTensor, scale_layout: str) -> QTensor:
     return q if q.scale_layout == scale_layout else convert(q, scale_layout=scale_layout)
 
 
-def _plain(q: QTensor, packed: bool) -> QTensor:
+def as_plain(q: QTensor, packed: bool) -> QTensor:
     """`q` in bytes, with row-major scales, and with no array that has a dimension which `q` lacks."""
     if q.scale_layout != "plain" or q.packed != packed:
         q = convert(q, scale_layout="plain", packed=packed)
@@ -149,7 +153,7 @@ def _place(q: QTensor) -> str:
 
 
 def _same_blocks(parts: Sequence[QTensor], may_share_rows: bool) -> list[QTensor]:
-    plain = [_plain(q, parts[0].packed) for q in parts]
+    plain = [as_plain(q, parts[0].packed) for q in parts]
     if may_share_rows and len({block_of(q) for q in plain}) == 1:
         return plain
     return [_with_scales_by_row(q) for q in plain]
