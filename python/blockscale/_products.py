@@ -68,9 +68,9 @@ def gemm(
         hints = expected_m, batch_invariant, backend, tile
         return call_operator("gemm", a, b, out, out_dtype, alpha, bias, row_scale, *fused, *hints)
     options = _DEFAULTS
-    if not (out_dtype is backend is tile is expected_m is None and batch_invariant is False):
+    if not (out_dtype is None and backend is None and tile is None and expected_m is None and batch_invariant is False):
         options = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
-    if not (quantize_a is out_format is inverse_rope is None and spans is side_by_side is False):
+    if not (quantize_a is out_format is None and inverse_rope is None and spans is side_by_side is False):
         options += export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     x, w = _operands(a, b)
     if out is None:

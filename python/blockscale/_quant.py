@@ -123,7 +123,7 @@ def _has_global_scale(quant: Quant) -> bool:
 def _global_scale_shape(quant: Quant, batches: Sequence[int], rows: int) -> tuple[int, ...]:
     source = quant.global_scale if quant.inverse_global_scale is None else quant.inverse_global_scale
     if source is not None and not isinstance(source, str):
-        return tuple(source.shape) if is_array(source) else ()
+        return tuple(getattr(source, "shape", ()))
     if source == "row":
         return *batches, rows
     return (*batches, 1) if batches else ()

@@ -83,9 +83,6 @@ def _write(argument: str, value: Any, tensors: list[torch.Tensor]) -> str:
     return repr(value if value is None or isinstance(value, str) else float_type_name(argument, value))
 
 
-_parse = lru_cache(maxsize=4096)(ast.literal_eval)
-
-
 def _read(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if value is ...:
         return next(tensors)
@@ -95,9 +92,21 @@ def _read(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return type(value)([_read(item, tensors) for item in value]) if isinstance(value, (list, tuple)) else value
 
 
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """The arguments that hold no tensor, which need to be read only once, and the literals of the others."""
+    constants, others = {}, []
+    for name, value in ast.literal_eval(text):
+        if "Ellipsis" in repr(value):
+            others.append((name, value))
+        else:
+            constants[name] = _read(value, iter(()))
+    return constants, others
+
+
 def _unflatten(tensors: list[torch.Tensor], text: str) -> dict[str, Any]:
-    rest = iter(tensors)
-    return {name: _read(value, rest) for name, value in _parse(text)}
+    (constants, others), rest = _parse(text), iter(tensors)
+    return constants | {name: _read(value, rest) for name, value in others}
 
 
 def _with_tensors(result: Any, tensors: Iterator[torch.Tensor]) -> Any:
