@@ -141,6 +141,7 @@ def test_compiled_code_refuses_what_eager_code_does(place):
         torch.compile(lambda x: bs.gemm(x, w), backend="aot_eager", fullgraph=True)(values(place, 4, 64))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_calls_that_have_no_operator_break_the_graph_and_work(place):
     def function(x):
         q = bs.quantize(x, "mxfp4")

@@ -1,12 +1,12 @@
 """Weights in the order that a device's products read fastest."""
 
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from blockscale._arrays import Array, empty, export
 from blockscale._library import library
 from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
-from blockscale._tracing import is_compiling, is_traced, untraced
+from blockscale._tracing import is_traced
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -56,8 +56,6 @@ def prepare(q: QTensor, out: Prepared | None = None) -> Prepared:
         out: Earlier prepared weights to refill in place, so that a captured graph sees the new values. They must have
             the format, shape, block and device of `q`, and a global scale that varies along the same axes.
     """
-    if is_compiling():
-        return cast(Prepared, untraced(prepare)(q, out))
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
     (view,) = views_of([q])
@@ -68,5 +66,5 @@ def prepare(q: QTensor, out: Prepared | None = None) -> Prepared:
         raise TypeError(f"out is of type {type(out).__name__}; expected what prepare returned earlier")
     if q.shape != out.shape:
         raise ValueError(f"q has shape {q.shape}; expected {out.shape}, as in out")
-    library.prepare(view, export("out", out._buffer), out._view)
+    library.prepare(view, export("out", out._buffer), *views_of([out]))
     return out

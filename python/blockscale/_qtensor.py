@@ -1,5 +1,6 @@
 """Quantized matrices."""
 
+import sys
 from collections.abc import Sequence
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from blockscale._arrays import Array, export, export_factor, export_optional, is_array
 from blockscale._library import library
-from blockscale._tracing import is_compiling, is_traced, untraced
+from blockscale._tracing import is_compiling, is_traced
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
 _view_qtensor, any_stale = library.view_qtensor, library.any_stale
@@ -98,10 +99,10 @@ def views_of(operands: Sequence[Any]) -> list[Any]:
     views = [q._view for q in operands]
     if not any_stale(*views):
         return views
-    if is_compiling():  # which would leave them without views again
-        return list(untraced(views_of)(operands))
+    if is_compiling():  # a call that has no operator has broken the graph, and its helpers are still traced
+        return list(sys.modules["torch"].compiler.disable(views_of)(operands))
     for q in operands:
-        if isinstance(q, QTensor):  # nothing else can reach a prepared buffer
+        if isinstance(q, QTensor) or q._view is None:  # nothing else can reach a prepared buffer
             q.__post_init__()
     return [q._view for q in operands]
 

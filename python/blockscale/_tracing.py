@@ -29,11 +29,6 @@ def is_traced() -> bool:
     return is_compiling() or faking.active
 
 
-def untraced(function: Callable[..., Any]) -> Any:
-    """For what has no operator: a call of the result breaks the graph, and runs as it is written."""
-    return sys.modules["torch"].compiler.disable(function)
-
-
 def call_operator(name: str, *arguments: Any) -> Any:
     """Records a call of the public function `name`, given all its arguments in order."""
     from blockscale import ops  # the first import registers the operators, also while tracing

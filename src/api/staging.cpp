@@ -10,13 +10,13 @@ namespace {
 constexpr int kRowAlignment = 16;  ///< The widest load of a GPU's kernels.
 
 /// The global scale varies along the axes that it would from `quantize`, so that batches are stacked alike.
-Quantizer quantizer_of(const Group& group, const std::int32_t* counts, Arena& arena) {
-  const Quantization& quantization = *group.quantize_a;
+Quantizer quantizer_of(const DenseView& x, const InputOptions& input, const Quantization& quantization,
+                       const std::int32_t* counts, Arena& arena) {
   QuantizeOptions options = plan::validate_quantization(quantization);
   options.counts = counts;
-  options.input = group.input;
-  const auto [rows, k, batches] = group.dense_a->shape;
-  QuantizedOutput out{quantization.format, group.dense_a->shape};
+  options.input = input;
+  const auto [rows, k, batches] = x.shape;
+  QuantizedOutput out{quantization.format, x.shape};
   out.storage = plan::storage_of(quantization);
   const FormatSizes sizes = sizes_of(out.format, out.storage);
   out.codes = arena.take_rows(batches, rows, round_up(k * sizes.bits / 8, kRowAlignment));
@@ -30,13 +30,12 @@ Quantizer quantizer_of(const Group& group, const std::int32_t* counts, Arena& ar
     out.global_scale = {arena.take<float>(batches * in_batch), varies.by_row ? 1 : 0, varies.by_batch ? in_batch : 0};
   }
   const bool by_tensor = options.global_scale == GlobalScaleMode::tensor;
-  return {*group.dense_a, Destination(out), options, arena.take<std::uint32_t>(by_tensor ? batches : 0)};
+  return {x, Destination(out), options, arena.take<std::uint32_t>(by_tensor ? batches : 0)};
 }
 
-CopyInput copy_of(const Group& group, Arena& arena) {
-  const DenseView& x = *group.dense_a;
+CopyInput copy_of(const DenseView& x, const InputOptions& input, Arena& arena) {
   const auto [rows, k, batches] = x.shape;
-  return {x, Input::of(group.input),
+  return {x, Input::of(input),
           dense_output(arena.take<std::byte>(batches * rows * k * element_bytes(x.dtype)), x.dtype, x.shape)};
 }
 
@@ -45,14 +44,15 @@ bool is_staged(const Group& group) { return needs_staging(group) && !plan::is_em
 /// Gives each group its place, and fills it unless `context` is null.
 std::vector<Group> stage(std::vector<Group> groups, const std::int32_t* counts, Arena& arena, const Context* context) {
   for (Group& group : groups) {
-    if (!is_staged(group)) continue;
+    if (!group.dense_a || !is_staged(group)) continue;
+    const DenseView x = *group.dense_a;
     if (group.quantize_a) {
-      const Quantizer quantizer = quantizer_of(group, counts, arena);
+      const Quantizer quantizer = quantizer_of(x, group.input, *group.quantize_a, counts, arena);
       if (context != nullptr) quantize_checked(quantizer, *context);
       group.a = as_view(quantizer.out);
       group.dense_a.reset();
     } else {
-      const CopyInput copy = copy_of(group, arena);
+      const CopyInput copy = copy_of(x, group.input, arena);
       if (context != nullptr) sweep(copy, *context);
       group.dense_a = dense_view(copy.out.data, copy.out.dtype, copy.out.shape);
     }
@@ -83,7 +83,7 @@ std::string Staging::explain() const {
   std::string text;
   for (const Group& group : groups_) {
     if (!is_staged(group)) continue;
-    text += concat("first: a of shape ", group.dense_a->shape, " is ", group.input.rope ? "rotated and " : "",
+    text += concat("first: a of shape ", plan::shape_of_a(group), " is ", group.input.rope ? "rotated and " : "",
                    group.quantize_a ? concat("quantized to ", name(group.quantize_a->format)) : "copied",
                    " into the workspace\n");
   }

@@ -49,7 +49,7 @@ static void test_fusions(void) {
   enum { ROWS = 16, SPAN = K / 2 };
   float x[2][M][SPAN];
   uint8_t ones[ROWS][K];
-  memset(ones, 0x38, sizeof ones);
+  for (int i = 0; i < ROWS * K; ++i) ones[i / K][i % K] = 0x38;
   float cache[SPAN];
   for (int k = 0; k < SPAN; ++k) {
     x[0][0][k] = x[0][1][k] = 3;

@@ -36,6 +36,7 @@ TEST(Fusion, GroupsAreStagedWithinAWorkspaceAtAnyAddress) {
   gemm({a.view(), b.view(), dense_output(expected.data(), DType::float32, {5, 32})});
   std::array results{std::vector<float>(160), std::vector<float>(160), std::vector<float>(160)};
   std::vector<Group> groups;
+  groups.reserve(results.size());
   for (std::vector<float>& c : results) {
     groups.push_back({.b = b.view(), .out = dense_output(c.data(), DType::float32, {5, 32}), .dense_a = a.dense()});
   }
