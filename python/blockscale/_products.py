@@ -194,7 +194,8 @@ def _operands(a: Any, b: Any) -> Sequence[Any]:
         raise _refuse_weights("b", b) from None
     if isinstance(a, QTensor):
         return views_of((a, b)) if any_stale(a._view, w) else (a._view, w)
-    return _export_values("a", a), views_of((b,))[0] if any_stale(w) else w
+    is_stale = any_stale(w) if isinstance(b, QTensor) else w is None  # a prepared buffer never moves
+    return _export_values("a", a), views_of((b,))[0] if is_stale else w
 
 
 def _grouped_operands(a: Any, b: Any) -> list[Any]:
