@@ -27,7 +27,7 @@ HINTS = {"one_busy": 7}
 
 @dataclass(frozen=True)
 class Routing:
-    """The rows of each expert, with three more at the end of `a`, or of each batch, unless that changes the kernel."""
+    """The rows of each expert. Three more end `a`, or each of its batches unless that would change a GPU's kernel."""
 
     target: object
     mode: str

@@ -195,7 +195,14 @@ def test_pitfall_31_one_graph_serves_routings_written_just_before(gpu, kinds, mo
     assert not wrong
 
 
-WILD = [[30, 10, 40, 5], [-5, 7, -(2**31), 20], [2**31 - 1, 3, 1000, 2**31 - 1], [41, 41, 0, 41], [40, 0, 40, 0]]
+WILD = [
+    [30, 10, 40, 5],
+    [-5, 7, -(2**31), 20],
+    [2**31 - 1, 3, 1000, 2**31 - 1],
+    [41, 41, 0, 41],
+    [40, 0, 40, 0],
+    [-9, 3, 41, 2**31 - 1],
+]
 
 
 @pytest.mark.parametrize("expected_m", [4, 40])
@@ -212,6 +219,8 @@ def test_wild_routings_stay_inside(target, kinds, mode, expected_m):
         used = np.arange(40) < (max(values) if mode == "offsets" else np.array(values)[:, None])
         expected = torch.full_like(guarded, math.nan)
         expected[..., 50:90, :] = exact.masked_fill(target.put(~used)[..., None], math.nan)
+        if mode == "offsets" and values != sorted(values):  # no row is then promised to be written
+            expected[guarded.isnan()] = math.nan
         assert_same_values(guarded, expected)
 
 

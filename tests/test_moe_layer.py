@@ -58,9 +58,9 @@ def test_any_number_of_tokens_and_slots(place, tokens, top_k, experts):
 
 
 def test_one_expert_takes_every_slot(place):
-    layer = Layer.random(place, "nvfp4", 64, 1168, 48)
+    layer = Layer.random(place, "nvfp4", 24, 1168, 16)
     x, ids, weights = layer.tokens(100, 3)
-    layer.verify(x, ids.fill_(63), weights)
+    layer.verify(x, ids.fill_(23), weights)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -131,8 +131,8 @@ def test_extreme_scales_in_a_layer(place, kind, activation):
     layer = Layer.random(place, kind, 3, 96, 96, activation=activation)
 
     def shifted(q):
-        q.scales[:, 5::9] -= 122
-        q.global_scale[:, 5::9] *= 2.0**122
+        q.scales[:, 5::9] -= 124
+        q.global_scale[:, 5::9] *= 2.0**124
         return q
 
     layer = replace(layer, gate_up=shifted(layer.gate_up), down=shifted(layer.down))

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import blockscale as bs
 from blockscale import ops
+from experts import Layer
 from quantizing import assert_same_qtensor
 from support import assert_same_bits
 
@@ -54,6 +55,8 @@ def calls(place):
     """For each operator, a call's keywords without `out`."""
     x, w = values(place, 5, K), weight(place)
     rope = bs.InverseRope(place.put(np.arange(5)), values(place, 8, 16), 64)
+    layer = Layer.random(place, "mxfp4", 3, K, 32)
+    slots = dict(zip(("x", "topk_ids", "topk_weights"), layer.tokens(5, 2), strict=True))
     return {
         "gemm": (bs.gemm, {"a": x, "b": bs.prepare(w), "out_dtype": torch.float32, "alpha": 0.5}),
         "fused": (
@@ -67,13 +70,17 @@ def calls(place):
             },
         ),
         "grouped_gemm": (bs.grouped_gemm, {"a": [x, w], "b": [w, w]}),
+        "moe_gemm": (bs.moe_gemm, {"a": x, "b": layer.gate_up, "offsets": place.put(np.array([1, 1, 4], np.int32))}),
+        "moe": (bs.moe, {**slots, "gate_up": bs.prepare(layer.gate_up), "down": layer.down, "limit": 5.0}),
         "quantize": (bs.quantize, {"x": x, "format": "fp8", "global_scale": "row"}),
         "dequantize": (bs.dequantize, {"q": w, "dtype": "float16"}),
         "convert": (bs.convert, {"q": weight(place, "mxfp4"), "scale_layout": "interleaved"}),
     }
 
 
-@pytest.mark.parametrize("case", ["gemm", "fused", "grouped_gemm", "quantize", "dequantize", "convert"])
+@pytest.mark.parametrize(
+    "case", ["gemm", "fused", "grouped_gemm", "moe_gemm", "moe", "quantize", "dequantize", "convert"]
+)
 def test_opcheck(place, case):
     function, arguments = calls(place)[case]
     name = function.__name__
@@ -114,6 +121,19 @@ def test_groups_of_quantized_arguments(place):
         lambda q, x, alpha: bs.grouped_gemm([q, x], weights, alpha=[alpha, 2.0]),
         lambda m: [bs.quantize(values(place, m, K), "nvfp4"), values(place, m + 2, K), place.floats(m)],
     )
+
+
+def test_experts_with_any_number_of_tokens(place):
+    layer = Layer.random(place, "nvfp4", 3, K, 32)
+    gate_up, down = bs.prepare(layer.gate_up), layer.down
+
+    def function(x, ids, weights, offsets):
+        y = bs.moe(x, gate_up, down, ids, weights, "gpt_oss", layer.gate_up_bias, layer.down_bias)
+        bs.moe(y, gate_up, down, ids, weights, limit=3, out=x)
+        bs.moe_gemm(x, gate_up, offsets, out=y[:, :64])
+        return y, bs.moe_gemm(x, gate_up, offsets, quantize_a="mxfp8", out_format="mxfp8")
+
+    check_compiled(function, lambda m: [*layer.tokens(m, 2), place.put(np.array([2, 2, m - 1], np.int32))])
 
 
 def test_inductor_with_outputs_and_typed_scales(place):

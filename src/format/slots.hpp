@@ -55,7 +55,7 @@ struct SlotCombine {
     };
     const std::int32_t* const own_rows = rows + token * top_k;
     const auto* const own_weights = row_of<const typename Weight::Bits>(weights, token);
-    const auto* const column = static_cast<const typename Result::Bits*>(results) + col;
+    const auto* const column = static_cast<const Result::Bits*>(results) + col;
     std::array<float, kWidth> sums{};
     for (int first = 0; first < top_k; first += Depth) {
       std::array<std::int32_t, Depth> found;

@@ -6,7 +6,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(unit_tests api_test.cpp cpu_test.cpp format_test.cpp fusion_test.cpp plan_test.cpp quantize_test.cpp)
+add_executable(unit_tests api_test.cpp cpu_test.cpp format_test.cpp fusion_test.cpp moe_test.cpp plan_test.cpp
+  quantize_test.cpp)
 target_link_libraries(unit_tests PRIVATE blockscale_objects GTest::gtest_main)
 include(GoogleTest)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST)

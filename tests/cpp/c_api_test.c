@@ -98,9 +98,46 @@ static void test_sizes(void) {
   expect(bs_stored_scale_bytes(BS_FP8_BLOCK, BS_PLAIN, shape, &by_row, &size) == BS_OK && size == 12, "one a row");
 }
 
+/* Two experts whose weights are all 1 and all 2. */
+static void test_experts(void) {
+  uint8_t codes[2][2 * K][K];
+  float x[M][K];
+  float y[M][K] = {{0}};
+  for (int k = 0; k < K; ++k) {
+    x[0][k] = x[1][k] = 1;
+    for (int row = 0; row < 2 * K; ++row) {
+      codes[0][row][k] = 0x38;
+      codes[1][row][k] = 0x40;
+    }
+  }
+  const bs_dense tokens = {BS_FLOAT32, {M, K, 1}, {x, K, 0}};
+  const bs_dense out = {BS_FLOAT32, {M, K, 1}, {y, K, 0}};
+  const bs_quantized square = {BS_FP8, BS_PLAIN, {K, K, 2}, .codes = {codes, K, sizeof codes[0]}};
+  const bs_group product = {.b = square, .out = out, .dense_a = &tokens};
+  const int32_t ends[2] = {0, 1};
+  const bs_routing routing = {.offsets = ends};
+  size_t bytes = 1;
+  expect(bs_moe_gemm_workspace(&product, routing, NULL, NULL, &bytes) == BS_OK && bytes == 0,
+         "no workspace for experts");
+  expect(bs_moe_gemm(&product, routing, NULL, NULL) == BS_OK && y[0][5] == 2 * K && y[1][5] == 0,
+         "the experts' product");
+
+  const int64_t ids[M] = {-1, 1};
+  float weights[M] = {1, 0.5F};
+  bs_moe_layer layer = {tokens, square,     square,     {ids, 1, 1}, {BS_FLOAT32, {M, 1, 1}, {weights, 1, 0}},
+                        out,    BS_GPT_OSS, .limit = 20};
+  layer.gate_up.shape.rows *= 2;
+  char workspace[4096];
+  const bs_context context = {BS_CPU, NULL, workspace, sizeof workspace};
+  expect(bs_moe_workspace(&layer, NULL, NULL, &bytes) == BS_OK && bytes > 0, "the layer's workspace");
+  expect(bs_moe(&layer, &context, NULL) == BS_OK && y[0][5] == 0 && y[1][5] == 20 * 21 * K, "the layer");
+  expect(bs_moe(NULL, &context, NULL) == BS_INVALID_ARGUMENT, "a null layer is refused");
+}
+
 int main(void) {
   test_gemm();
   test_fusions();
+  test_experts();
   test_sizes();
 
   float x[N][K];
