@@ -12,20 +12,19 @@ struct Values {
   float constant;
   DType dtype;
 
-  [[nodiscard]] BLOCKSCALE_INLINE float operator[](std::int64_t index) const { return widen(bits(index)); }
-
-  /// A value as it is stored. A kernel may load it long before it widens it.
-  [[nodiscard]] BLOCKSCALE_INLINE std::uint32_t bits(std::int64_t index) const {
-    if (data == nullptr) return bits_as<std::uint32_t>(constant);
-    if (dtype == DType::float32) return bits_as<std::uint32_t>(static_cast<const float*>(data)[index * stride]);
-    return static_cast<const std::uint16_t*>(data)[index * stride];
+  [[nodiscard]] BLOCKSCALE_INLINE float operator[](std::int64_t index) const {
+    if (data == nullptr) return constant;
+    return dtype == DType::float32 ? item<float>(index) : widen(item<std::uint16_t>(index));
   }
 
-  /// With no data the type is FP32.
-  [[nodiscard]] BLOCKSCALE_INLINE float widen(std::uint32_t stored) const {
-    if (dtype == DType::float32) return bits_as<float>(stored);
-    const auto half = static_cast<std::uint16_t>(stored);
-    return dtype == DType::float16 ? Float16::widen(half) : BFloat16::widen(half);
+  template <class Stored>
+  [[nodiscard]] BLOCKSCALE_INLINE Stored item(std::int64_t index) const {
+    return static_cast<const Stored*>(data)[index * stride];
+  }
+
+  /// An item of a 16-bit type.
+  [[nodiscard]] BLOCKSCALE_INLINE float widen(std::uint16_t bits) const {
+    return dtype == DType::float16 ? Float16::widen(bits) : BFloat16::widen(bits);
   }
 
   void skip(std::int64_t count) {

@@ -1,6 +1,7 @@
 #include "plan/narrow_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "plan/expansion.hpp"
 
@@ -25,6 +26,18 @@ std::int64_t cost(std::span<const Product> products, std::int64_t strips, int wa
 int warps_a_tile(std::span<const Product> products, std::int64_t strips, const Hardware& hardware) {
   return std::ranges::min({8, 4, 2, 1}, {},
                           [&](int warps) { return cost(products, strips, warps, hardware.multiprocessors); });
+}
+
+Quantizing share_quantizing(std::span<const Product> products) {
+  constexpr std::int64_t kBytesInCache = 2 << 20;
+  const auto power_within = [](std::int64_t wanted, std::int64_t most) {
+    return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most)));
+  };
+  const std::int64_t values = std::int64_t{products[0].a.rows} * products[0].a.cols;
+  const std::int64_t bytes = round_up(2 * values + kMaxCluster * kWarps * sizeof(std::uint32_t), kWorkspaceAlignment);
+  // A cluster is worth its barrier if a block alone would take more than a run for each thread.
+  return {power_within(values / (32 * kWarps * kRunLength), kMaxCluster),
+          power_within(kBytesInCache / bytes / std::ssize(products), 128), bytes};
 }
 
 Strips strips_of(const RoutedProduct& routed, int expected_rows) {

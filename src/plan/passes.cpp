@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/narrow_plan.hpp"
 #include "plan/refuse.hpp"
 #include "plan/sm90_plan.hpp"
 
@@ -60,11 +61,12 @@ Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
 std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
                                            const GemmOptions& options) {
   if (format != Format::mxfp8 || rule == Rule::global || products.empty()) return std::nullopt;
-  const std::optional<Route> route = quantizing_route(products[0], input, options);
-  const auto has_route = [&](const Product& product) { return quantizing_route(product, input, options) == route; };
+  const std::optional<Route> route = quantizing_route(products[0], options);
+  const auto has_route = [&](const Product& product) { return quantizing_route(product, options) == route; };
   if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;
   const Passes::Pass pass{*route, 0, products.size()};
-  return Passes{std::move(products), {pass}, 0, QuantizingInput{input, rule}};
+  const std::size_t bytes = products.size() * narrow::share_quantizing(products).bytes() + kWorkspaceAlignment;
+  return Passes{std::move(products), {pass}, bytes, QuantizingInput{input, rule}};
 }
 
 std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options) {

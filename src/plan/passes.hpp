@@ -35,7 +35,7 @@ struct Passes {
 Passes plan_passes(std::vector<Product> products, const GemmOptions& options);
 
 /// The same for one launch that also quantizes a, which is unquantized in each product. Nothing, if that is not
-/// possible or would be slower than quantizing first.
+/// possible.
 std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
                                            const GemmOptions& options);
 

@@ -51,9 +51,8 @@ Route route_of(const Product& product, bool narrow) {
   return {Kernel::wide, scheme, true, splits};
 }
 
-std::optional<Route> quantizing_route(const Product& product, const Input& input, const GemmOptions& options) {
-  const bool streams = product.a.bits == 16 && can_stream(product.a) && input.span_stride % 8 == 0;
-  if (!streams || !is_narrow(product, options)) return std::nullopt;
+std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options) {
+  if (!is_narrow(product, options)) return std::nullopt;
   Product quantized = product;
   quantized.a.kind = Kind::mxfp8;
   Route route = route_of(quantized, true);

@@ -1,7 +1,6 @@
 // Which GPU kernel computes a product, and in what form its tokens (rows of a) reach that kernel.
 #pragma once
 
-#include "format/input.hpp"
 #include "format/product.hpp"
 
 namespace blockscale::plan {
@@ -68,7 +67,7 @@ bool is_narrow(const Product& product, const GemmOptions& options);
 Route route_of(const Product& product, bool narrow);
 
 /// The route on which the narrow kernel itself quantizes a to MXFP8, if it can.
-std::optional<Route> quantizing_route(const Product& product, const Input& input, const GemmOptions& options);
+std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options);
 
 std::string_view describe(Scheme scheme);
 

@@ -20,7 +20,6 @@ inline constexpr int kMaxTokens = 256;
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
 inline constexpr int kTermBytes = 2 * kMaxTokens * sizeof(float);  ///< For the epilogue.
-inline constexpr int kAmaxBytes = 512;                             ///< For the epilogue too, if it quantizes.
 inline constexpr int kMaxSlots = 6;
 
 /// The bounds on a tile's tokens that are tried. Large tiles are the least work, and small ones share out more evenly.
@@ -142,7 +141,7 @@ struct SharedLayout {
     return token_slots * token_slot_bytes(traits);
   }
   [[nodiscard]] constexpr int bytes(const SchemeTraits& traits) const {
-    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kAmaxBytes + kTermBytes + kBarrierBytes;
+    return codes_offset(traits) + weight_slots * weight_slot_bytes(traits) + kTermBytes + kBarrierBytes;
   }
 
   /// A slot of weights holds its codes and then its scales. Swizzled codes must start at a multiple of 1 KB.

@@ -5,13 +5,6 @@
 
 namespace blockscale::cuda {
 
-/// A finished result, for the endings that are not plain: those have 16 bits.
-__device__ __forceinline__ std::uint32_t finish_16(const Epilogue& epilogue, float sum, const ColumnTerms& column,
-                                                   const RowTerms& row) {
-  return epilogue.dtype == DType::float16 ? epilogue.finish<Float16>(sum, column, row)
-                                          : epilogue.finish<BFloat16>(sum, column, row);
-}
-
 /// The finished results of a row from column n on.
 struct FinishedRun {
   RunPairs pairs;
@@ -20,14 +13,12 @@ struct FinishedRun {
   bool present;
 };
 
-/// Every thread calls it. `other_half` trades a run's largest magnitude for that of the rest of its block.
-template <class OtherHalf>
-__device__ __forceinline__ void store_run(const Epilogue& epilogue, const FinishedRun& run, OtherHalf other_half) {
+/// Every lane calls it. Lanes that are `Distance` apart have the halves of a block.
+template <int Distance>
+__device__ __forceinline__ void store_run(const Epilogue& epilogue, const FinishedRun& run) {
   const auto bits = bits_as<RunBits<BFloat16>>(run.pairs);
   float amax = run_amax<BFloat16>(bits);
-  if (epilogue.ending == Ending::quantized && epilogue.requantizer.format != Format::nvfp4) {
-    amax = larger_magnitude(amax, other_half(amax));
-  }
+  amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, Distance));
   if (!run.present) return;
   const auto block_amax = [amax](float) { return amax; };
   epilogue.dtype == DType::float16 ? epilogue.store_run<Float16>(run.m, run.n, bits, block_amax)
@@ -43,12 +34,13 @@ __device__ __forceinline__ void store_columns(const Epilogue& epilogue, int m, i
     if (present) epilogue.store(m, first + lane, sum, column, row);
     return;
   }
-  const std::uint32_t own = finish_16(epilogue, sum, column, row);
+  const std::uint32_t own = epilogue.dtype == DType::float16 ? epilogue.finish<Float16>(sum, column, row)
+                                                             : epilogue.finish<BFloat16>(sum, column, row);
   const std::uint32_t pair = own | __shfl_down_sync(~0U, own, 1) << 16;
   FinishedRun run{{}, m, first + lane, present && lane % kRunLength == 0};
 #pragma unroll
   for (int i = 0; i < kRunLength / 2; ++i) run.pairs[i] = __shfl_sync(~0U, pair, 2 * i, kRunLength);
-  store_run(epilogue, run, [](float amax) { return __shfl_xor_sync(~0U, amax, kRunLength); });
+  store_run<kRunLength>(epilogue, run);
 }
 
 }  // namespace blockscale::cuda

@@ -196,12 +196,8 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (expert >= experts.count) return;
-  // Plain offsets are left unread, since that would delay every other read.
-  int rows = source.a.rows;
-  if (experts.masked || experts.sources != nullptr) {
-    const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, rows);
-    rows = last.first + last.count;
-  }
+  const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, source.a.rows);
+  const int rows = last.first + last.count;
   const unsigned step = params.covered_octets;
 #pragma unroll 1
   for (unsigned octet = covered - expert * step; static_cast<int>(octet * kOctet) < rows; octet += step) {
@@ -268,6 +264,7 @@ void expand(std::span<const Product> products, const plan::Route& route, std::by
 
 void expand(const plan::RoutedPlan& plan, std::byte* to, cudaStream_t stream) {
   const auto& [product, experts] = plan.routed;
+  if (!experts.masked && experts.sources == nullptr) return expand({&product, 1}, plan.route, to, stream);
   RoutedParams params{form_of(plan.route), source_of(product.a, plan.expansion().rows, to), experts,
                       static_cast<std::uint32_t>(plan.expanded_rows_apart() / kOctet),
                       ceil_div<std::uint32_t>(experts.masked ? plan.expected_rows : product.a.rows, kOctet)};

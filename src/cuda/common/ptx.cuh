@@ -32,6 +32,14 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
+// Single stores to either global or shared memory.
+
+__device__ __forceinline__ void store(void* to, std::uint32_t v) { asm volatile("st.u32 [%0], %1;" ::"l"(to), "r"(v)); }
+
+__device__ __forceinline__ void store(void* to, uint2 v) {
+  asm volatile("st.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y));
+}
+
 // Shared memory.
 
 __device__ __forceinline__ uint4 load_shared_16(Shared from) {
@@ -62,8 +70,8 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
-__device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+__device__ __forceinline__ void clear_shared_16(Shared to) {
+  asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
 }
 
 /// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.

@@ -3,6 +3,6 @@
 
 namespace blockscale::cuda::narrow {
 
-template const void* kernel<plan::Scheme::BLOCKSCALE_SCHEME>(TokenForm form, int octets);
+template const void* kernel<plan::Scheme::BLOCKSCALE_SCHEME>(bool splits, int octets);
 
 }  // namespace blockscale::cuda::narrow

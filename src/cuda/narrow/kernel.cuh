@@ -7,6 +7,7 @@
 
 #include "cuda/common/endings.cuh"
 #include "cuda/common/repair.cuh"
+#include "cuda/narrow/quantizing.cuh"
 #include "cuda/narrow/stream.cuh"
 
 namespace blockscale::cuda::narrow {
@@ -67,87 +68,115 @@ __device__ __forceinline__ std::uint32_t block_union(std::uint32_t bits, int tok
   return all;
 }
 
-/// The warps of a tile take the tokens in turn. `unfit` has a bit for each token that this thread knows needs repair.
-template <Scheme S, TokenForm Form, int Octets>
-__device__ __forceinline__ void reduce_and_store(const Params& params, const Work& work, Rows weights, Share share,
-                                                 const Stream<S, Form, Octets>& stream, std::uint32_t unfit,
-                                                 void* shared) {
-  const Product product = part_of(work.group.product, params.experts, work.expert);
-  const Epilogue& epilogue = product.epilogue;
-  const int lane = static_cast<int>(threadIdx.x % 32);
-  const ColumnTerms column = epilogue.column(min(weights.first + lane, product.b.rows - 1));
-  const Parts<Octets> parts(shared, share);
-  // It also waits until all warps are done with their tokens.
-  const bool repairs = __syncthreads_or(stream.is_strained() || unfit != 0) != 0 && plan::may_need_repair(S);
-  parts.write(stream.sums);
-  __syncthreads();
-  const std::uint32_t unfit_tokens = repairs ? block_union(unfit, work.tokens.count) : 0;
-  const std::uint32_t unfit_weights = repairs ? unfit_rows(product, weights) : 0;
-#pragma unroll 1
-  for (int t = share.index; t < work.tokens.count && weights.count > 0; t += share.count) {
-    const int m = work.tokens.first + t;
-    const RowTerms row = epilogue.row(m);
-    float sum = parts.total(t) * (shortfall(product.a.kind) * shortfall(product.b.kind));
-    if (repairs) {
-      sum = sum_again(product, weights, (unfit_tokens >> t & 1) != 0 ? ~0U : unfit_weights, sum, [&](int k) {
-        if constexpr (Form == TokenForm::quantizing) return quantized_value(params.quantizing, product.a, m, k);
-        return product.a.value(params.experts.source_of(m), k);
-      });
-    }
-    store_columns(epilogue, m, weights.first, lane < weights.count, sum, column, row);
-  }
-}
+/// A warp's part in storing a tile, whose warps take the tokens in turn.
+template <int Octets>
+struct TileStore {
+  const Params& params;
+  const Work& work;
+  Rows weights;
+  Share share;
+  Parts<Octets> parts;
+  ColumnTerms column;
 
-template <Scheme S, TokenForm Form, int Octets>
+  /// Calls store(epilogue, token, row terms, sum) for each of the warp's tokens.
+  template <class Store>
+  __device__ __forceinline__ void each_token(Store store) const {
+    const Product& product = work.group.product;
+    const Epilogue epilogue = part_of(product.epilogue, params.experts.epilogue, work.expert);
+#pragma unroll 1
+    for (int t = share.index; t < work.tokens.count && weights.count > 0; t += share.count) {
+      const RowTerms row = epilogue.row(work.tokens.first + t);
+      store(epilogue, t, row, parts.total(t) * (shortfall(product.a.kind) * shortfall(product.b.kind)));
+    }
+  }
+
+  /// The common case is on its own, since fetching the code of the others takes longer than running this.
+  __device__ __forceinline__ void plain() const {
+    const int lane = static_cast<int>(threadIdx.x % 32);
+    each_token([&](const Epilogue& epilogue, int t, const RowTerms& row, float sum) {
+      if (lane < weights.count) epilogue.store(work.tokens.first + t, weights.first + lane, sum, column, row);
+    });
+  }
+
+  /// If it `repairs`, `unfit` has a bit for each token that this thread knows to need that.
+  __device__ __forceinline__ void general(bool repairs, std::uint32_t unfit) const {
+    const Product product = part_of(work.group.product, params.experts, work.expert);
+    const std::uint32_t unfit_tokens = repairs ? block_union(unfit, work.tokens.count) : 0;
+    const std::uint32_t unfit_weights = repairs ? unfit_rows(product, weights) : 0;
+    each_token([&](const Epilogue& epilogue, int t, const RowTerms& row, float sum) {
+      const int m = work.tokens.first + t;
+      if (repairs) {
+        sum = sum_again(product, weights, (unfit_tokens >> t & 1) != 0 ? ~0U : unfit_weights, sum, [&](int k) {
+          return params.quantizes ? quantized_value(params.quantizing, product.a, m, k)
+                                  : product.a.value(params.experts.source_of(m), k);
+        });
+      }
+      store_columns(epilogue, m, weights.first, static_cast<int>(threadIdx.x % 32) < weights.count, sum, column, row);
+    });
+  }
+};
+
+template <Scheme S, bool Splits, int Octets>
 __global__ __launch_bounds__(32 * kWarps,
                              plan::narrow::kResidentBlocks) void narrow_gemm(const __grid_constant__ Params params) {
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(256) std::uint8_t shared_memory[];
-  const bool routed = Form != TokenForm::quantizing && params.experts.sizes != nullptr;
+  const bool routed = params.experts.sizes != nullptr;
   const Work work = routed ? work_of_experts<Octets * kOctet>(params) : work_of_groups(params);
   if (work.tokens.count == 0) return;
   const Product& product = work.group.product;
+  const auto epilogue = [&] { return part_of(product.epilogue, params.experts.epilogue, work.expert); };
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
   const int lane = static_cast<int>(threadIdx.x % 32);
   const Share share{warp & ((1 << params.share_shift) - 1), 1 << params.share_shift};
   const auto tile = static_cast<int>((work.block * kWarps + warp) >> params.share_shift);
   const Rows weights{tile * kTileRows, min(kTileRows, product.b.rows - tile * kTileRows)};
 
-  Stream<S, Form, Octets> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));
+  Stream<S, Splits, Octets> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));
   // With more bits, it takes what the running call needs.
   if (DecoderOf<S>::kBits < 8 && !routed) stream.prefetch(share.index);
   if (share.index == 0 && lane < weights.count) {
-    const Epilogue epilogue = part_of(product.epilogue, params.experts.epilogue, work.expert);
-    prefetch(epilogue.b_scale, epilogue.gate.row_of_b(weights.first + lane));
-    prefetch(epilogue.bias, epilogue.gate.row_of_b(weights.first + lane));
+    prefetch(epilogue().b_scale, product.epilogue.gate.row_of_b(weights.first + lane));
+    prefetch(epilogue().bias, product.epilogue.gate.row_of_b(weights.first + lane));
   }
   __syncwarp();
 
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();  // any sooner, and blocks of later calls would crowd some multiprocessors
-  const std::uint8_t* flags = work.group.token_flags;
-  const std::uint32_t flagged = flags != nullptr && lane < work.tokens.count
-                                    ? flags[work.expert * params.expanded_rows_apart + work.tokens.first + lane]
-                                    : 0;
+  std::uint32_t unfit = 0;
+  if (plan::may_need_repair(S) && !Splits && params.quantizes) [[unlikely]] {
+    stream.prefetch(share.index + (DecoderOf<S>::kBits < 8 ? share.count : 0));
+    unfit = quantize_tokens(params, work);
+  } else if (work.group.token_flags != nullptr && lane < work.tokens.count) {
+    unfit = work.group.token_flags[work.expert * params.expanded_rows_apart + work.tokens.first + lane];
+  }
   if (weights.count > 0) stream.run(share.index, share.count);
-  reduce_and_store(params, work, weights, share, stream, flagged << lane | stream.unfit_tokens(), shared_memory);
-}
 
-template <Scheme S, TokenForm Form>
-const void* kernel_for(int octets) {
-  if constexpr (Form == TokenForm::split ? !DecoderOf<S>::kHasLimits
-                                         : Form == TokenForm::quantizing && !plan::may_need_repair(S)) {
-    return nullptr;
+  const TileStore<Octets> store{params,
+                                work,
+                                weights,
+                                share,
+                                {shared_memory, share},
+                                epilogue().column(min(weights.first + lane, product.b.rows - 1))};
+  // It also waits until all warps are done with their tokens.
+  const bool repairs = __syncthreads_or(stream.is_strained() || unfit != 0) != 0 && plan::may_need_repair(S);
+  store.parts.write(stream.sums);
+  __syncthreads();
+  if (!repairs && product.epilogue.ending == Ending::plain) [[likely]] {
+    store.plain();
   } else {
-    return reinterpret_cast<const void*>(octets == 1 ? narrow_gemm<S, Form, 1> : narrow_gemm<S, Form, 2>);
+    store.general(repairs, params.quantizes ? unfit : unfit << lane);
   }
 }
 
 template <Scheme S>
-const void* kernel(TokenForm form, int octets) {
-  if (form == TokenForm::split) return kernel_for<S, TokenForm::split>(octets);
-  if (form == TokenForm::quantizing) return kernel_for<S, TokenForm::quantizing>(octets);
-  return kernel_for<S, TokenForm::plain>(octets);
+const void* kernel(bool splits, int octets) {
+  const auto of = [&]<bool Splits> {
+    return reinterpret_cast<const void*>(octets == 1 ? narrow_gemm<S, Splits, 1> : narrow_gemm<S, Splits, 2>);
+  };
+  if (!splits) return of.template operator()<false>();
+  if constexpr (DecoderOf<S>::kHasLimits) return of.template operator()<true>();
+  return nullptr;
 }
 
 }  // namespace blockscale::cuda::narrow

@@ -13,13 +13,6 @@ namespace blockscale::cuda::narrow {
 using plan::narrow::kTileRows;
 using plan::narrow::kWarps;
 
-/// What a warp does to 16-bit tokens before it multiplies them.
-enum class TokenForm : std::uint8_t {
-  plain,
-  split,       ///< FP16 becomes two BF16 parts.
-  quantizing,  ///< They are rounded to MXFP8.
-};
-
 struct GroupParams {
   Product product;
   const std::uint8_t* tokens;  ///< Row-major and aligned: a itself, or its expansion.
@@ -31,12 +24,16 @@ struct GroupParams {
 struct Params {
   int share_shift;  ///< Two to this power is the number of warps that share a tile.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
-  Experts experts = Experts::none();  ///< If there are any, they share the first group, and the next four are used.
-  std::int64_t token_step = 0;        ///< From one expert's tokens to the next one's.
+  bool quantizes = false;
+  std::uint32_t cluster = 1;          ///< The blocks that quantize the tokens together.
+  std::uint32_t copies = 1;           ///< Of the quantized tokens: a power of two.
+  std::int64_t token_step = 0;        ///< From one copy, or one expert's tokens, to the next.
+  Experts experts = Experts::none();  ///< If there are any, they share the first group, and the next three are used.
   std::int32_t expanded_rows_apart = 0;
   std::uint32_t strip_blocks;
   Divisor by_strip_blocks;
   QuantizingInput quantizing;
+  Divisor by_row_runs;
   std::array<GroupParams, plan::kMaxGroups> groups;
 };
 
@@ -45,9 +42,9 @@ constexpr int shared_bytes(plan::Scheme scheme, int octets) {
   return 2 * kWarps * octets * plan::kOctetBytes / (plan::uses_fp8_cores(scheme) ? 2 : 1);
 }
 
-/// For 1 or 2 octets of tokens. Null if no route has that scheme and form. It is compiled from instance.cu.
+/// For 1 or 2 octets of tokens. Null if no product takes that route. It is compiled from instance.cu.
 template <plan::Scheme S>
-const void* kernel(TokenForm form, int octets);
+const void* kernel(bool splits, int octets);
 
 /// Once for each device.
 cudaError_t load_kernels();

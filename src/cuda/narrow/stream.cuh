@@ -12,13 +12,11 @@ using plan::Scheme;
 
 /// A lane has one run in each stage of every eighth weight row, and the same run of every eighth token.
 /// Past the last row it repeats that one, whose sums are not stored.
-template <Scheme S, TokenForm Form, int Octets>
+template <Scheme S, bool Splits, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
   /// Hopper has FP8 tensor cores only for wgmma, so here FP8 tokens too are widened to FP16.
   static constexpr bool kFp8Tokens = plan::uses_fp8_cores(S);
-  static constexpr bool kSplits = Form == TokenForm::split;
-  static constexpr bool kQuantizes = Form == TokenForm::quantizing;
   static constexpr int kBits = Decoder::kBits;
   static constexpr int kRows = kTileRows / 8;
 
@@ -33,11 +31,10 @@ class Stream {
   __device__ Stream(const Params& params, const Work& work, int first_row, int warp, ptx::Shared shared)
       : a_(work.group.product.a),
         b_(work.group.product.b),
-        quantizing_(params.quantizing),
         token_rows_(work.tokens),
         token_scales_(part_of(a_, params.experts.a, work.expert).scales),
         decoder_(b_.kind),
-        tokens_(params, work, warp, shared),
+        tokens_(work, warp, shared),
         col_(static_cast<int>(threadIdx.x % 4) * kRun) {
     code_step_ = (b_.tiled ? Tiled::kRows : 1) * kStageK / 8 * kBits;
     scale_step_ = (b_.interleaved ? Interleaved::kRows : 1) * (b_.kind == Kind::nvfp4 ? 8 : 4);
@@ -61,8 +58,7 @@ class Stream {
     }
   }
 
-  /// Sums one stage of every `step`, a power of two. Its place among them moves on by one each time, so that the
-  /// rotated columns of heads do not all fall to one warp. While a stage is multiplied, the next one is on its way.
+  /// While a stage is multiplied, the next one is on its way.
   __device__ __forceinline__ void run(int first, int step) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
@@ -71,12 +67,10 @@ class Stream {
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
     TokenScales token_scales = fetch_tokens(first);
 #pragma unroll 1
-    for (int stage = first, next = 0; stage < stages; stage = next) {
-      next = (stage | (step - 1)) + 1 + ((stage + 1) & (step - 1));
+    for (int next = first + step; next < stages + step; next += step) {
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
-      if constexpr (kQuantizes) unfit_tokens_ |= tokens_.quantize(quantizing_, a_, stage);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
         const Batch current = batches[i];
@@ -89,9 +83,6 @@ class Stream {
 
   /// Whether a weight may have been decoded wrongly.
   [[nodiscard]] __device__ bool is_strained() const { return strain_ >= kTooLarge; }
-
-  /// A bit for each token that this lane could not quantize.
-  [[nodiscard]] __device__ std::uint32_t unfit_tokens() const { return unfit_tokens_; }
 
  private:
   /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
@@ -149,7 +140,7 @@ class Stream {
   }
 
   [[nodiscard]] __device__ __forceinline__ TokenScales fetch_tokens(int stage) const {
-    kQuantizes ? tokens_.fetch(stage, quantizing_.input) : tokens_.fetch(stage);
+    tokens_.fetch(stage);
     TokenScales scales;
     scales.fill(1.0F);
     const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
@@ -224,8 +215,8 @@ class Stream {
         const uint4 lower = decode<Folds>(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
         for (int o = 0; o < Octets; ++o) {
-          multiply_eighth(into[i / 2][o], upper, lower, kSplits ? bf16_part(tokens[o], 0) : tokens[o]);
-          if (kSplits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
+          multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens[o], 0) : tokens[o]);
+          if (Splits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
         }
       }
     }
@@ -239,7 +230,6 @@ class Stream {
 
   const Matrix& a_;
   const Matrix& b_;
-  const QuantizingInput& quantizing_;
   Rows token_rows_;
   const std::uint8_t* token_scales_;
   Decoder decoder_;
@@ -250,7 +240,6 @@ class Stream {
   std::array<const std::uint8_t*, kRows> codes_;
   std::array<const std::uint8_t*, kRows> scales_;
   std::uint32_t strain_ = 0;
-  std::uint32_t unfit_tokens_ = 0;
 };
 
 }  // namespace blockscale::cuda::narrow

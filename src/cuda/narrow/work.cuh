@@ -11,6 +11,7 @@ struct Work {
   unsigned block;  ///< Among those that have the same tokens.
   int expert;
   Rows tokens;
+  const std::uint8_t* values;  ///< Of the first token.
 };
 
 __device__ __forceinline__ Work work_of_groups(const Params& params) {
@@ -18,7 +19,8 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
 #pragma unroll
   for (const std::uint32_t end : params.block_ends) index += blockIdx.x >= end ? 1 : 0;
   const GroupParams& group = params.groups[index];
-  return {group, blockIdx.x - group.first_block, 0, {0, group.product.a.rows}};
+  const unsigned copy = ptx::cluster_in_grid() & (params.copies - 1);
+  return {group, blockIdx.x - group.first_block, 0, {0, group.product.a.rows}, group.tokens + copy * params.token_step};
 }
 
 /// The experts' rows are cut into strips of `Tokens`, and there are blocks for as many strips as there can be.
@@ -60,7 +62,10 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
   }
   const int finder = __ffs(static_cast<int>(__ballot_sync(~0U, tokens.count > 0))) - 1;
   const auto found = [&](int value) { return __reduce_add_sync(~0U, lane == finder ? value : 0); };
-  return {group, blockIdx.x - strip * params.strip_blocks, found(expert), {found(tokens.first), found(tokens.count)}};
+  expert = found(expert);
+  tokens = {found(tokens.first), found(tokens.count)};
+  return {group, blockIdx.x - strip * params.strip_blocks, expert, tokens,
+          group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }
 
 }  // namespace blockscale::cuda::narrow

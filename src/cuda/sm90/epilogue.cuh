@@ -2,9 +2,8 @@
 #pragma once
 
 #include "cuda/common/decoders.cuh"
-#include "cuda/sm90/runs.cuh"
+#include "cuda/sm90/staging.cuh"
 #include "cuda/sm90/terms.cuh"
-#include "format/item.hpp"
 
 namespace blockscale::cuda::sm90 {
 
@@ -18,7 +17,7 @@ __device__ __forceinline__ std::uint32_t round_pair(float2 values, DType dtype) 
 template <class Bits>
 __device__ __forceinline__ void store_pair(Bits* to, std::array<Bits, 2> pair, bool paired, bool both) {
   if (paired) {
-    store_word(to, bits_as<std::conditional_t<sizeof(Bits) == 4, uint2, std::uint32_t>>(pair));
+    ptx::store(to, bits_as<std::conditional_t<sizeof(Bits) == 4, uint2, std::uint32_t>>(pair));
   } else {
     to[0] = pair[0];
     if (both) to[1] = pair[1];
@@ -28,10 +27,10 @@ __device__ __forceinline__ void store_pair(Bits* to, std::array<Bits, 2> pair, b
 /// One thread's part in storing a tile: two adjacent columns of the output, for two tokens of each octet.
 class TileStore {
  public:
-  __device__ TileStore(const Tile& tile, const HeldTerms& held, unsigned thread)
+  __device__ TileStore(const Tile& tile, const HeldTerms& held, const Staging<false>& staging, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
-        out_(tile.epilogue().out),
+        out_(is_staged(tile) ? staging.start() : tile.epilogue().out),
         token_terms_(tile),
         owned_(thread),
         columns_{{{held.alpha() * held.own_scale(0), held.bias(0, epilogue_.bias)},
@@ -39,47 +38,38 @@ class TileStore {
         first_row_{held.first_other_scale(), 1.0F},
         shortfall_(shortfall(group_.product.a.kind) * shortfall(group_.product.b.kind)),
         token_(first_owned_token(thread)),
-        start_((tile.tokens.first + token_) * epilogue_.stride + tile.weights.first + owned_.even),
+        stride_(is_staged(tile) ? staging.stride() : epilogue_.stride),
+        start_(is_staged(tile) ? staging.place(token_, owned_.even)
+                               : (tile.tokens.first + token_) * stride_ + tile.weights.first + owned_.even),
         columns_left_(tile.weights.count - static_cast<int>(owned_.even)),
         tokens_skipped_(tile.skipped - token_),
         tokens_left_(columns_left_ > 0 ? tile.tokens.count - token_ : 0) {}
 
   /// For GroupParams::direct, straight from registers. Only the first octet and the last `Step` of the tokens may be
-  /// absent. It leaves the finished pairs for other endings.
+  /// absent.
   template <int Tokens, int Step>
-  __device__ __forceinline__ void direct(const Sums<Tokens>& sums, TilePairs& pairs) const {
-    const bool stores = columns_left_ > 0 && epilogue_.ending == Ending::plain;
+  __device__ __forceinline__ void direct(const Sums<Tokens>& sums) const {
+    if (columns_left_ <= 0) return;
     std::array<ColumnTerms, 2> columns = columns_;
     for (ColumnTerms& column : columns) column.factor *= shortfall_;
     std::array<RowTerms, 2> rows{first_row_, first_row_};
     auto* to = static_cast<std::uint16_t*>(out_) + start_;
 #pragma unroll
-    for (int first = 0; first < Tokens; first += kOctet, to += kOctet * epilogue_.stride) {
+    for (int first = 0; first < Tokens; first += kOctet, to += kOctet * stride_) {
       token_terms_.read(token_ + first, rows);
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
-        const float2 values{Epilogue::scaled(sums[first / 2 + t], columns[0], rows[t].factor),
-                            Epilogue::scaled(sums[first / 2 + 2 + t], columns[1], rows[t].factor)};
-        const std::uint32_t pair = pairs[first / 4 + t] = in_order(round_pair(values, epilogue_.dtype));
-        if (stores && (first > 0 || t >= tokens_skipped_) && (first < Tokens - Step || first + t < tokens_left_)) {
-          store_word(to + t * epilogue_.stride, pair);
+        if ((first > 0 || t >= tokens_skipped_) && (first < Tokens - Step || first + t < tokens_left_)) {
+          const float2 values{Epilogue::scaled(sums[first / 2 + t], columns[0], rows[t].factor),
+                              Epilogue::scaled(sums[first / 2 + 2 + t], columns[1], rows[t].factor)};
+          ptx::store(to + t * stride_,
+                     __byte_perm(round_pair(values, epilogue_.dtype), 0, owned_.swapped != 0 ? 0x1032 : 0x3210));
         }
       }
     }
   }
 
-  /// The finished pairs of any octet, for the endings that are not plain.
-  [[nodiscard]] __device__ __forceinline__ uint2 pairs(int octet, const Sums<kOctet>& sums) const {
-    std::array<RowTerms, 2> rows{first_row_, first_row_};
-    token_terms_.read(token_ + octet * kOctet, rows);
-    const auto pair = [&](int t) {
-      return in_order(finish_16(epilogue_, sums[t] * shortfall_, columns_[0], rows[t]) |
-                      finish_16(epilogue_, sums[2 + t] * shortfall_, columns_[1], rows[t]) << 16);
-    };
-    return {pair(0), pair(1)};
-  }
-
-  /// For any plain output.
+  /// For any output.
   template <class Out>
   __device__ __forceinline__ void general(int octet, const Sums<kOctet>& sums) const {
     std::array<RowTerms, 2> rows{first_row_, first_row_};
@@ -91,16 +81,12 @@ class TileStore {
       std::array pair{epilogue_.finish<Out>(sums[t] * shortfall_, columns_[0], rows[t]),
                       epilogue_.finish<Out>(sums[2 + t] * shortfall_, columns_[1], rows[t])};
       if (owned_.swapped != 0) pair = {pair[1], pair[0]};
-      store_pair(static_cast<Out::Bits*>(out_) + start_ + (octet * kOctet + t) * epilogue_.stride, pair, group_.paired,
+      store_pair(static_cast<Out::Bits*>(out_) + start_ + (octet * kOctet + t) * stride_, pair, group_.paired,
                  columns_left_ > 1);
     }
   }
 
  private:
-  [[nodiscard]] __device__ std::uint32_t in_order(std::uint32_t pair) const {
-    return __byte_perm(pair, 0, owned_.swapped != 0 ? 0x1032 : 0x3210);
-  }
-
   const GroupParams& group_;
   const Epilogue& epilogue_;
   void* out_;
@@ -110,6 +96,7 @@ class TileStore {
   RowTerms first_row_;
   float shortfall_;
   int token_;
+  std::int64_t stride_;
   std::int64_t start_;
   int columns_left_;
   int tokens_skipped_;
@@ -119,10 +106,10 @@ class TileStore {
 /// The same where a and b are exchanged: two rows of the output, and two adjacent columns of each octet.
 class ExchangedTileStore {
  public:
-  __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, unsigned thread)
+  __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, const Staging<true>& staging, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
-        out_(tile.epilogue().out),
+        out_(is_staged(tile) ? staging.start() : tile.epilogue().out),
         token_terms_(tile),
         first_column_{held.alpha() * held.first_other_scale(), -0.0F},
         column_(first_owned_token(thread)),
@@ -132,14 +119,14 @@ class ExchangedTileStore {
       const int row = tile.weights.first + static_cast<int>(natural_row(thread, i));
       present_[i] = row < tile.weights.first + tile.weights.count;
       rows_[i] = {held.own_scale(i), present_[i] ? tile.epilogue().row_scale[row] : 1.0F};
-      starts_[i] = row * epilogue_.stride + tile.tokens.first;
+      starts_[i] =
+          is_staged(tile) ? staging.place(natural_row(thread, i), 0) : row * epilogue_.stride + tile.tokens.first;
     }
   }
 
   /// Neighbouring lanes trade pairs, so that four of them fill a sector.
   template <int Columns, int Step>
-  __device__ __forceinline__ void direct(const Sums<Columns>& sums, TilePairs& pairs) const {
-    const bool plain = epilogue_.ending == Ending::plain;
+  __device__ __forceinline__ void direct(const Sums<Columns>& sums) const {
     const bool odd = column_ % 4 != 0;
     const int column = odd ? column_ + kOctet - 2 : column_;
     std::array<ColumnTerms, 2> left_columns{first_column_, first_column_};
@@ -155,25 +142,15 @@ class ExchangedTileStore {
                              Epilogue::scaled(sums[at + 1], columns[1], rows_[i].factor)},
                             epilogue_.dtype);
         };
-        const std::uint32_t left = pairs[first / 4 + i] = pair(first / 2 + 2 * i, left_columns);
-        const std::uint32_t right = pairs[first / 4 + 2 + i] = pair(first / 2 + 4 + 2 * i, right_columns);
+        const std::uint32_t left = pair(first / 2 + 2 * i, left_columns);
+        const std::uint32_t right = pair(first / 2 + 4 + 2 * i, right_columns);
         const std::uint32_t traded = __shfl_xor_sync(~0U, odd ? left : right, 1);
-        if (plain && present_[i] && (first < Columns - Step || first + column < columns_)) {
-          store_word(static_cast<std::uint16_t*>(out_) + starts_[i] + column + first,
+        if (present_[i] && (first < Columns - Step || first + column < columns_)) {
+          ptx::store(static_cast<std::uint16_t*>(out_) + starts_[i] + column + first,
                      odd ? uint2{traded, right} : uint2{left, traded});
         }
       }
     }
-  }
-
-  [[nodiscard]] __device__ __forceinline__ uint2 pairs(int octet, const Sums<kOctet>& sums) const {
-    std::array<ColumnTerms, 2> columns{first_column_, first_column_};
-    token_terms_.read(octet * kOctet + column_, columns);
-    const auto pair = [&](int i) {
-      return finish_16(epilogue_, sums[2 * i], columns[0], rows_[i]) |
-             finish_16(epilogue_, sums[2 * i + 1], columns[1], rows_[i]) << 16;
-    };
-    return {pair(0), pair(1)};
   }
 
   template <class Out>

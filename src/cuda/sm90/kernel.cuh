@@ -78,6 +78,7 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
     } else {
       load_expanded_tokens(tile, ring);
     }
+    hand_over_slots<Config<S>::kFp8>(tile, ring);
   });
   // Whoever waits for this launch must thereby have waited for the earlier ones, even if no tile did.
   if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
@@ -103,6 +104,7 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
     } else {
       load(std::type_identity<CodeLoader<kRowBytes, kTileRows, kTileRows>>{}, tile.weights);
     }
+    if (Config<S>::kFp8) hand_over_slots<true>(tile, ring);
   });
 }
 
@@ -114,6 +116,7 @@ __device__ __forceinline__ void load_scales(const Params& params, int block, Rin
     } else {
       ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes).load(ring);
     }
+    if (Config<S>::kFp8) hand_over_slots<true>(tile, ring);
   });
 }
 

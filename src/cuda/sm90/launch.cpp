@@ -50,12 +50,13 @@ void describe_output(const Product& product, const Params& params, bool exchange
   const Epilogue& epilogue = product.epilogue;
   const auto in_runs_of = [&](std::int64_t count) {
     const std::int64_t bytes = count * element_bytes(epilogue.dtype);
-    return product.b.rows % count == 0 && epilogue.stride % count == 0 && is_aligned(epilogue.out, bytes) &&
-           params.experts.epilogue.out % bytes == 0;
+    const bool staged = epilogue.ending != Ending::plain;
+    return staged || (product.b.rows % count == 0 && epilogue.stride % count == 0 && is_aligned(epilogue.out, bytes) &&
+                      params.experts.epilogue.out % bytes == 0);
   };
   group.paired = in_runs_of(2);
-  group.direct = (epilogue.ending != Ending::plain || in_runs_of(exchanged ? 4 : 2)) && params.cluster == 1 &&
-                 epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr;
+  group.direct = in_runs_of(exchanged ? 4 : 2) && params.cluster == 1 && epilogue.dtype != DType::float32 &&
+                 epilogue.row_scale.data == nullptr;
   group.uniform = exchanged ? epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
                             : epilogue.a_scale.stride == 0 && epilogue.row_scale.data == nullptr;
 }

@@ -17,6 +17,8 @@ using LoopOf = std::conditional_t<
 /// shared memory that the rings have left.
 class Parking {
  public:
+  static constexpr int kAtOnce = 4;
+
   using Local = std::array<float4, kMaxTokens / kOctet>;
 
   __device__ Parking(Local& local, const Params& params) : local_(local), cluster_(params.cluster) {}
@@ -37,12 +39,12 @@ class Parking {
     copy(shared(0), kMultipliers);
   }
 
-  /// Those of four octets of a share. Past the last of the `octets`, it repeats that one.
+  /// Those of the next few octets of a share. Past the last of the `octets`, it repeats that one.
   [[nodiscard]] __device__ __forceinline__ auto read(const OctetShare& share, int done, int octets) const {
-    std::array<Sums<kOctet>, kRunOctets> sums;
+    std::array<Sums<kOctet>, kAtOnce> sums;
     const ptx::Shared start = ptx::shared_address(shared(0));
 #pragma unroll
-    for (int i = 0; i < kRunOctets; ++i) {
+    for (int i = 0; i < kAtOnce; ++i) {
       const int octet = min(share[done + i], octets - 1);
       const float4 own =
           cluster_ == 1 ? local_[octet] : bits_as<float4>(ptx::load_shared_16(start + octet * kOctetStep));
@@ -63,12 +65,11 @@ struct TileState {
   StowedTile stowed;
   HeldTerms held;
   Parking parking;
-  TilePairs pairs;
+  bool finished;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
-/// Finished pairs leave here in registers, but no sum does: ptxas could not place those to suit every width, and would
-/// serialize wgmma.
+/// No sum leaves here in a register: ptxas could not place those to suit every width, and would serialize wgmma.
 template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step>
 __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, TileState& state) {
   constexpr int kStep = traits_of(S).width_step;
@@ -77,9 +78,10 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     constexpr int kTokens = Most * kStep;
     LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
-    state.pairs = {};  // or ptxas would keep registers for them throughout the loop
     if (const Tile summed = state.stowed.tile(); summed.group.direct) {
-      StoreOf<S>(summed, state.held, multiplier_thread()).template direct<kTokens, kStep>(loop.sums, state.pairs);
+      const Staging<plan::uses_fp8_cores(S)> staging(summed, plan::uses_fp8_cores(S) ? weights : tokens);
+      StoreOf<S>(summed, state.held, staging, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
+      state.finished = !is_staged(summed);
     } else {
       state.parking.park<kTokens>(loop.sums);
     }
@@ -129,18 +131,18 @@ __device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetS
   return static_cast<std::uint32_t>(greatest);
 }
 
-/// Stores a share of octets plainly. It is one loop, so that it need not be compiled for each width.
+/// Stores a share of octets. It is one loop, so that it need not be compiled for each width.
 template <class Store>
 __device__ __forceinline__ void store_parked(const Store& store, DType dtype, const Parking& parked, int octets,
                                              const OctetShare& share) {
   with_dtype(dtype, [&]<class Out>(Out) {
     auto next = parked.read(share, 0, octets);
 #pragma unroll 1
-    for (int done = 0; share[done] < octets; done += kRunOctets) {
+    for (int done = 0; share[done] < octets; done += Parking::kAtOnce) {
       const auto sums = next;
-      next = parked.read(share, done + kRunOctets, octets);
+      next = parked.read(share, done + Parking::kAtOnce, octets);
 #pragma unroll
-      for (int i = 0; i < kRunOctets; ++i) {
+      for (int i = 0; i < Parking::kAtOnce; ++i) {
         if (share[done + i] < octets) store.template general<Out>(share[done + i], sums[i]);
       }
     }
@@ -175,32 +177,23 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
 
 /// Whatever sum_tile has left to do. Returns the greatest strain in the cluster.
 template <Scheme S>
-__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, TileState& state, std::uint32_t strain) {
+__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const TileState& state, Ring& ring,
+                                                     std::uint32_t strain) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   const int cluster = tile.params.cluster;
-  const Epilogue& epilogue = tile.group.product.epilogue;
-  const bool plain = epilogue.ending == Ending::plain;
-  if (plain && tile.group.direct) return strain;
-
   const int octets = ceil_div(tile.tokens.count, kOctet);
-  const OctetShare share{cluster, kExchanged && !plain ? 2 : 0};  // there a run's octets must be adjacent
+  const OctetShare share{cluster, kExchanged && is_staged(tile) ? 2 : 0};  // there a block's octets must be adjacent
   if (cluster > 1) {
     strain = add_up_cluster<plan::may_need_repair(S)>(octets, share, strain);
     ptx::cluster_arrive_relaxed();
   }
-  const auto store = StoreOf<S>(tile, state.held, multiplier_thread());
-  if (plain) {
-    store_parked(store, epilogue.dtype, state.parking, octets, share);
-  } else {
-    store_runs<kExchanged>(tile, share, [&](int done) {
-      if (tile.group.direct) return take_first(state.pairs);
-      const auto sums = state.parking.read(share, done, octets);
-      std::array<uint2, kRunOctets> finished;
-#pragma unroll
-      for (int i = 0; i < kRunOctets; ++i) finished[i] = store.pairs(min(share[done + i], octets - 1), sums[i]);
-      return bits_as<RunPairs>(finished);
-    });
+  const Staging<kExchanged> staging(tile, ring);
+  if (!tile.group.direct) {
+    store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
+                 state.parking, octets, share);
   }
+  if (is_staged(tile)) staging.store_runs(tile, share);
+  staging.release(tile, ring);
   __syncwarp();
   if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
   return strain;
@@ -211,10 +204,10 @@ template <Scheme S>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   Parking::Local local;
-  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, {}};
+  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, false};
   TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
   const std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
-  return finish_tile<S>(state.stowed.tile(), state, strain);
+  return state.finished ? strain : finish_tile<S>(state.stowed.tile(), state, kExchanged ? weights : tokens, strain);
 }
 
 }  // namespace blockscale::cuda::sm90

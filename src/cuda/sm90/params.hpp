@@ -38,7 +38,7 @@ struct GroupParams {
   Transport code_transport;
   Transport scale_transport;
   bool paired;   ///< N is even and every row of the output is aligned to two elements.
-  bool direct;   ///< Results are finished straight from registers, and if their ending is plain, stored too.
+  bool direct;   ///< It is also plain enough to be stored straight from registers.
   bool uniform;  ///< The epilogue treats all tokens alike.
   std::int32_t expanded_octets;
   const std::byte* expanded;

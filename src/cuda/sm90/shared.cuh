@@ -14,8 +14,7 @@ inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
 inline constexpr int kBarrierPlace = kSharedBytes - kBarrierBytes;
 inline constexpr int kCutCostPlace = kBarrierPlace + 2 * kRingBarrierBytes;
 inline constexpr int kTermPlace = kBarrierPlace - kTermBytes;
-inline constexpr int kAmaxPlace = kTermPlace - kAmaxBytes;
-inline constexpr int kExpertTablePlace = kAmaxPlace - kExpertTableBytes;
+inline constexpr int kExpertTablePlace = kTermPlace - kExpertTableBytes;
 static_assert(kCutCostPlace + kTileSizes.size() * sizeof(std::uint32_t) <= kSharedBytes);
 
 template <class T>

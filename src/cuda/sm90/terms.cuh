@@ -19,8 +19,8 @@ class HeldTerms {
     row = tile.weights.first + min(row, tile.weights.count - 1);
     if (!exchanged) row = epilogue.gate.row_of_b(row);
     tile.wait_for_inputs();
-    factor_ = thread % 4 < 2 ? own.bits(row) : thread % 4 == 2 ? epilogue.alpha.bits(0) : other.bits(0);
-    bias_ = exchanged ? 0 : epilogue.bias.bits(row);
+    factor_ = thread % 4 < 2 ? bits(own, row) : thread % 4 == 2 ? bits(epilogue.alpha, 0) : bits(other, 0);
+    bias_ = exchanged ? 0 : bits(epilogue.bias, row);
   }
 
   [[nodiscard]] __device__ float own_scale(int row) const { return from_lane(bits_as<float>(factor_), row); }
@@ -28,10 +28,16 @@ class HeldTerms {
   [[nodiscard]] __device__ float first_other_scale() const { return from_lane(bits_as<float>(factor_), 3); }
 
   [[nodiscard]] __device__ float bias(int row, const Values& values) const {
-    return from_lane(values.widen(bias_), row);
+    return from_lane(values.dtype == DType::float32 ? bits_as<float>(bias_) : values.widen(bias_), row);
   }
 
  private:
+  /// Widening would wait for the load.
+  __device__ static std::uint32_t bits(const Values& values, int index) {
+    if (values.data == nullptr) return bits_as<std::uint32_t>(values.constant);
+    return values.dtype == DType::float32 ? values.item<std::uint32_t>(index) : values.item<std::uint16_t>(index);
+  }
+
   __device__ static float from_lane(float value, int lane) { return __shfl_sync(~0U, value, lane, 4); }
 
   std::uint32_t factor_;

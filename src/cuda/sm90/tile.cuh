@@ -84,7 +84,10 @@ class StowedTile {
 
   /// It has no stages left. A whole warp calls it.
   [[nodiscard]] __device__ __forceinline__ Tile tile() const {
-    const auto part = [&](int lane) { return __shfl_sync(~0U, own_, lane); };
+    // Reductions give uniform registers, and shuffles do not.
+    const auto part = [own = own_, lane = ptx::opaque(threadIdx.x) % 32](unsigned i) {
+      return __reduce_add_sync(~0U, lane == i ? own : 0);
+    };
     const int group = part(0);
     return {params_, params_.groups[group], group, part(1), {part(2), part(3)}, {part(4), part(5)}, part(6), 0, 0,
             false};

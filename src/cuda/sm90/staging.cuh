@@ -1,0 +1,99 @@
+// The endings that are not plain take a run of a row at a time. So a tile is first stored as any other, but into shared
+// memory, in slots that the loaders hand over empty.
+#pragma once
+
+#include "cuda/common/endings.cuh"
+#include "cuda/sm90/sums.cuh"
+#include "cuda/sm90/tile.cuh"
+
+namespace blockscale::cuda::sm90 {
+
+__device__ __forceinline__ bool is_staged(const Tile& tile) {
+  return tile.group.product.epilogue.ending != Ending::plain;
+}
+
+/// A slot of 16-bit tokens is as large as the tile's results. Where a and b are exchanged it is smaller, and each
+/// warpgroup takes one. A cluster's blocks have one tile, and need none.
+template <bool Exchanged>
+__device__ __forceinline__ int staging_slots(const Tile& tile) {
+  return is_staged(tile) && tile.params.cluster == 1 ? (Exchanged ? 2 : 1) : 0;
+}
+
+/// For the warps that fill the tokens' ring, after a tile's last stage.
+template <bool Exchanged>
+__device__ __forceinline__ void hand_over_slots(const Tile& tile, Ring& ring) {
+#pragma unroll 1
+  for (int i = 0; i < staging_slots<Exchanged>(tile); ++i) {
+    ring.wait_released();
+    ring.publish();
+    ring.advance();
+  }
+}
+
+/// A tile's 16-bit results in shared memory, as rows of the output.
+template <bool Exchanged>
+class Staging {
+ public:
+  /// The ring is just past the tile's last stage. If the tile is staged, this waits for the room.
+  __device__ __forceinline__ Staging(const Tile& tile, Ring ring)
+      : stride_(Exchanged ? round_up(tile.tokens.count, kFp8Box) + kRunLength : kTileRows) {
+    const bool second = Exchanged && multiplier_thread() >= kMultipliers / 2;
+    start_ = ptx::shared_address(shared_memory) + kParkedBytes + (second ? kHalfBytes : 0);
+    if (staging_slots<Exchanged>(tile) == 0) return;
+    ring.wait_filled();
+    start_ = ring.slot();
+    if constexpr (Exchanged) {
+      ring.advance();
+      ring.wait_filled();
+      if (second) start_ = ring.slot();
+    }
+  }
+
+  [[nodiscard]] __device__ void* start() const { return __cvta_shared_to_generic(start_); }
+  [[nodiscard]] __device__ int stride() const { return stride_; }
+
+  /// In elements. Rows are padded, or else their parts permuted, so that a warp's stores meet no conflict of banks.
+  [[nodiscard]] __device__ int place(unsigned row, unsigned column) const {
+    return static_cast<int>(Exchanged ? row % (kTileRows / 2) * stride_ + column
+                                      : row * stride_ + (column ^ (row & 6) * 8));
+  }
+
+  /// Eight lanes take 128 columns of a row, so that their stores are one line. It is one loop for all widths.
+  __device__ __forceinline__ void store_runs(const Tile& tile, const OctetShare& share) const {
+    const Epilogue epilogue = tile.epilogue();
+    const auto thread = static_cast<int>(multiplier_thread());
+    const Rows rows = Exchanged ? tile.weights : tile.tokens;
+    const Rows columns = Exchanged ? tile.tokens : tile.weights;
+    Exchanged ? __syncwarp() : ptx::sync_threads<kMultipliers>();  // there a warp reads only what it stored
+#pragma unroll 1
+    for (int step = 0; share[Exchanged ? step / 4 * 16 : step * 4] * kOctet < tile.tokens.count; ++step) {
+      const int row = Exchanged ? thread / 32 * 16 + step % 4 * 4 + thread % 32 / 8
+                                : share[step * 4 + thread / 64] * kOctet + thread % 64 / 8;
+      const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
+      const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
+      const ptx::Shared from = start_ + (present ? 2 * place(row, column) : 0);
+      const auto pairs = bits_as<RunPairs>(std::array{ptx::load_shared_16(from), ptx::load_shared_16(from + 16)});
+      store_run<1>(epilogue, {pairs, rows.first + row, columns.first + column, present});
+    }
+  }
+
+  __device__ __forceinline__ static void release(const Tile& tile, Ring& ring) {
+#pragma unroll 1
+    for (int i = 0; i < staging_slots<Exchanged>(tile); ++i) {
+      ptx::fence_async_proxy();  // TMA fills the slot next
+      ring.release();
+      ring.advance();
+    }
+  }
+
+ private:
+  /// In a cluster, the results follow the parked sums.
+  static constexpr int kParkedBytes = (kMaxTokens / kOctet + 1) * kMultipliers * sizeof(float4);
+  static constexpr int kHalfBytes = kTileRows * (kMaxTokens + kRunLength);
+  static_assert(kParkedBytes + 2 * kHalfBytes <= kTermPlace);
+
+  ptx::Shared start_;
+  int stride_;
+};
+
+}  // namespace blockscale::cuda::sm90
