@@ -44,6 +44,17 @@ def test_a_side_stream_is_followed_and_never_waited_for(gpu, shapes):
     assert_all_same(got, expected)
 
 
+@pytest.mark.parametrize("m", [5, 70])
+def test_a_product_of_qtensors_alone_is_captured(gpu, m):
+    a, b = (bs.quantize(torch.randn(rows, 256, device=gpu.device), "mxfp8") for rows in (m, 64))
+    expected, out = (bs.gemm(a, b, out_format="mxfp8", backend=gpu.backend) for _ in range(2))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        bs.gemm(a, b, out=out, out_format="mxfp8", backend=gpu.backend)
+    out.data.zero_()
+    graph.replay()
+    assert_same_bits(out.data, expected.data)
+
+
 @pytest.mark.parametrize("layout", ["plain", "interleaved"])
 @pytest.mark.parametrize("groups", [2, 40])
 def test_a_graph_of_dependent_calls_replays_on_new_inputs(gpu, layout, groups):

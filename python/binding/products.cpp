@@ -74,6 +74,7 @@ Settings read_product(Reader& in, Group& group, bool routed) {
   group.b = in.held_view({"b"});
   const ffi::AnyView result = in.next();
   std::optional<Array> out = is_quantized(result) ? std::nullopt : std::optional(in.call.array({"out"}, result));
+  if (!out) in.next();  // the data of a quantized result, which has brought the stream
   const ffi::AnyView alpha = in.next();
   const std::optional<Array> bias = optional_array(in, {"bias"});
   std::optional<Array> row_scale = optional_array(in, {"row_scale"});

@@ -65,7 +65,7 @@ def moe_gemm(
         for part in (out,) if out_format is None else (out.data, out.scales, out.global_scale):
             if part is not None:
                 part[...] = 0
-    _moe_gemm(*routing, *operands, export_result(out, out_dtype, out_format), *terms, *settings, *fusions)
+    _moe_gemm(*routing, *operands, *export_result(out, out_dtype, out_format), *terms, *settings, *fusions)
     return out
 
 

@@ -76,12 +76,12 @@ def gemm(
     if out is None:
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
     # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
-    c = out if out_format is None and getattr(out, "is_cuda", False) else export_result(out, out_dtype, out_format)
+    c = (out,) if out_format is None and getattr(out, "is_cuda", False) else export_result(out, out_dtype, out_format)
     if alpha is not None or bias is not None or row_scale is not None:
         alpha = export_factor("alpha", alpha)
         bias, row_scale = export_optional("bias", bias), export_optional("row_scale", row_scale)
     try:
-        _gemm(x, w, c, alpha, bias, row_scale, *options)
+        _gemm(x, w, *c, alpha, bias, row_scale, *options)
     except (BufferError, RuntimeError, TypeError):
         export_result(out, out_dtype, out_format)  # if the output is at fault, this names it
         raise
@@ -107,7 +107,7 @@ def explain_gemm(
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     operands = _operands(a, b)
     out = export_result(new_result(a, b, None, out_format, spans, side_by_side), None, out_format)
-    return str(_gemm(*operands, out, None, None, None, *settings, *fusions))
+    return str(_gemm(*operands, *out, None, None, None, *settings, *fusions))
 
 
 def grouped_gemm(
@@ -232,12 +232,13 @@ def _export_outputs(out: Sequence[Array]) -> list[Any]:
     return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
-def export_result(out: Any, out_dtype: Any, out_format: Any) -> Any:
+def export_result(out: Any, out_dtype: Any, out_format: Any) -> tuple[Any, ...]:
+    """A QTensor goes with its data: the library learns PyTorch's stream and allocator only from a tensor."""
     if out_format is None:
-        return export("out", out, written=True)
+        return (export("out", out, written=True),)
     if out_dtype is not None and float_type_name("out_dtype", out_dtype) != "bfloat16":
         raise TypeError(f"out_dtype is {out_dtype!r}; expected bfloat16 or None, since out_format rounds to that")
-    return view_to_fill(out, as_quant("out_format", out_format))
+    return view_to_fill(out, as_quant("out_format", out_format)), export("out", out.data)
 
 
 def new_result(
