@@ -62,6 +62,15 @@ def test_hub_cache_of_links(sharded, tmp_path, monkeypatch):
     assert_loads("owner/name")
 
 
+def test_hub_cannot_be_reached(monkeypatch):
+    def fail(*_, **__):
+        raise Exception("the proxy said\n403\x1b[2J")
+
+    monkeypatch.setattr(_files, "snapshot_download", fail)
+    with pytest.raises(OSError, match=r"'owner/name' is no folder here, .* hub: the proxy said 403\\x1b"):
+        bs.load("owner/name")
+
+
 def test_missing_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.delattr(_files, "snapshot_download")
     monkeypatch.chdir(tmp_path)
@@ -191,6 +200,12 @@ REFUSED = {
     "other-method": (nvfp4(), {"quant_method": "bitsandbytes"}, "w.weight", "'bitsandbytes'"),
     "malformed": (nvfp4(), {"quant_method": "quark"}, "w.weight", "global_quant_config"),
     "said-unquantized": (nvfp4(), modelopt(None), "w.weight", "not quantized"),
+    "which-way-round-in-blocks": (
+        FP8_EXPERTS | {"down_proj_weight_scale": torch.ones(1, 2, 2)},
+        modelopt("fp8_pb_wo"),
+        "down_proj",
+        r"\[E, K, N\] or \[E, N, K\]",
+    ),
     "which-way-round": (FP8_EXPERTS, modelopt("FP8"), "down_proj", r"\[E, K, N\] or \[E, N, K\]"),
 }
 
@@ -199,6 +214,12 @@ REFUSED = {
 def test_refusal_names_the_file_and_tensor(tmp_path, tensors, settings, name, reason):
     with pytest.raises(ValueError, match=rf"model\.safetensors: tensor '{name}.*{reason}"):
         bs.load(store(tmp_path, tensors, settings))
+
+
+def test_transposed_experts_with_scales_that_may_not_be(tmp_path):
+    tensors = FP8_EXPERTS | {"down_proj_weight_scale": torch.ones(1, 2, 1, 2, 1)}
+    with pytest.raises(ValueError, match=r"'down_proj_weight_scale' is F32 .* at most 3 dimensions"):
+        bs.load(store(tmp_path, tensors, modelopt("fp8_pb_wo"), model_type="gpt_oss"))
 
 
 def test_unknown_method_is_refused_even_if_no_tensor_looks_quantized(tmp_path):

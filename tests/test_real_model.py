@@ -25,7 +25,7 @@ def checkpoint(tmp_path_factory):
     try:
         checkpoints.locate(model)
     except OSError as error:
-        pytest.skip(f"cannot download {model}: {error}")
+        pytest.skip(str(error))
     folder = tmp_path_factory.mktemp("readme") / out
     result = CliRunner().invoke(app, [verb, model, str(folder), *options], catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -33,7 +33,7 @@ def checkpoint(tmp_path_factory):
 
 
 def test_the_readmes_model_answers(checkpoint, monkeypatch, capsys):
-    _, example = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    (example,) = (code for code in re.findall(r"```python\n(.*?)```", README, re.DOTALL) if "from_pretrained" in code)
     monkeypatch.chdir(checkpoint.parent)
     exec(example, {})
     assert capsys.readouterr().out == example.rpartition("# ")[2]

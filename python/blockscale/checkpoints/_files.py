@@ -34,7 +34,11 @@ def locate(path_or_name: str | os.PathLike[str]) -> Path:
             f"{os.fspath(path_or_name)!r} does not exist; expected a folder, a file, or a model's name as owner/name"
         )
     wanted = ["*.safetensors", *COMPANIONS]
-    return Path(snapshot_download(path_or_name, allow_patterns=wanted, ignore_patterns=["*/*", _SECOND_COPY]))
+    try:
+        return Path(snapshot_download(path_or_name, allow_patterns=wanted, ignore_patterns=["*/*", _SECOND_COPY]))
+    except Exception as error:  # the hub passes on those of its HTTP client, which are of no common kind
+        reason = printable(" ".join(str(error).split()))
+        raise OSError(f"{path_or_name!r} is no folder here, and cannot be fetched from the hub: {reason}") from error
 
 
 def refuse(file: Path, problem: str) -> ValueError:

@@ -1,17 +1,15 @@
 """Decides which tensors of an unquantized model to quantize, by their names and shapes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import torch
 
+from blockscale._ignore import ignored
 from blockscale.checkpoints._files import Checkpoint, Entry, refuse
 from blockscale.checkpoints._schemes import FLOATS, MXFP4, Scheme
-
-HEAD = "lm_head"
-"""It has no tensor of its own when it is tied to the embedding, but readers must still be told to leave it."""
 
 _KEPT_BY_NAME = {
     "output head": r"(lm_)?head(\.\w+)?|embed_out|predictions\.decoder|classifier|score|qa_outputs",
@@ -47,19 +45,14 @@ class Layer:
 def find_layers(checkpoint: Checkpoint, scheme: Scheme, ignore: Sequence[str]) -> dict[str, Layer]:
     """The matrices and the fused experts, by their tensors' names."""
     layers = {name: Layer(entry) for name, entry in checkpoint.entries.items() if _is_layer(entry)}
-    ignored = set()
-    for pattern in ignore:
-        owners = {layer.owner for layer in layers.values() if _matches(layer.module, pattern)}
-        if not owners and not _matches(HEAD, pattern):
-            raise ValueError(
-                f"ignore has {pattern!r}, which matches no layer; expected a name or a pattern like '*.mlp'"
-            )
-        ignored |= owners
+    owners = {layer.module: layer.owner for layer in layers.values()}
+    left = {owners[module] for module in ignored(owners, ignore)}
     for layer in layers.values():
-        if layer.owner in ignored:
+        if layer.owner in left:
             layer.kept = "ignored"
         else:
             layer.kept = (_why_keep_experts if layer.fused else _why_keep_matrix)(layer, checkpoint, scheme)
+    _keep_experts_together(layers.values())
     if has_gpt_oss_experts(checkpoint, layers):
         for layer in layers.values():
             if not (layer.fused or layer.kept):
@@ -75,8 +68,16 @@ def _is_layer(entry: Entry) -> bool:
     return len(entry.shape) == 2 and entry.name.endswith(".weight")
 
 
-def _matches(module: str, pattern: str) -> bool:
-    return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
+def _keep_experts_together(layers: Iterable[Layer]) -> None:
+    """Loaders fuse a layer's experts into one module, which is quantized as a whole or not at all."""
+    sets = defaultdict(list)
+    for layer in layers:
+        if expert := re.match(r"(.*\bexperts)\.\d+\.", layer.module):
+            sets[expert[1]].append(layer)
+    for experts in sets.values():
+        if any(layer.kept for layer in experts):
+            for layer in experts:
+                layer.kept = layer.kept or "fused with a kept layer"
 
 
 def _misfit(entry: Entry, k: int, scheme: Scheme) -> str | None:

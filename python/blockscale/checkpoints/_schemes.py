@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import ceil
 
+from blockscale._shards import k_multiple
+
 FLOATS = ("F32", "F16", "BF16")
 _E8M0 = ("U8", "F8_E8M0")
 _E4M3 = ("F8_E4M3",)
@@ -19,7 +21,7 @@ class Scheme:
 
     @property
     def k_multiple(self) -> int:
-        return 32 if self.format.startswith("mx") else 16
+        return k_multiple(self.format)
 
     def scale_shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Those that a weight with this many elements may come with."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from blockscale.checkpoints._files import Checkpoint, Entry
-from blockscale.checkpoints._schemes import FLOATS, FP8, NVFP4, Scheme, per_matrix_shapes
+from blockscale.checkpoints._schemes import FLOATS, FP8, FP8_BLOCK, NVFP4, Scheme, per_matrix_shapes
 
 _SCALES = ("weight_scale", "weight_scale_inv")
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
@@ -120,8 +120,10 @@ def choose_scheme(weight: Weight, allowed: tuple[Scheme, ...], model_type: objec
         hint = "; MXFP6 needs settings that name its kind" if codes.dtype == "U8" and len(allowed) > 2 else ""
         problem = f"is {scales.describe()}, which disagrees with {codes.name!r}, {codes.describe()}"
         raise scales.refuse(f"{problem}: {expected}{hint}")
-    if scheme is FP8 and weight.transposed and model_type not in _TRANSPOSED_MODELS:  # no block shows where K is
+    if weight.transposed and scheme in (FP8, FP8_BLOCK) and model_type not in _TRANSPOSED_MODELS:  # no block shows K
         raise codes.refuse(f"may be [E, K, N] or [E, N, K] in a model of type {model_type!r}")
+    if weight.transposed and len(scales.shape) > 3:
+        raise scales.refuse(f"is {scales.describe()}; expected at most 3 dimensions, transposed like its codes")
     if scheme is NVFP4 and weight.global_scale is None:
         name = "weight_global_scale" if codes.name.endswith("packed") else "weight_scale_2"
         raise codes.refuse(f"is nvfp4, but its global scale {scales.name.replace('weight_scale', name)!r} is missing")

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from blockscale import _quantize
+from blockscale._ignore import HEAD
 from blockscale._qtensor import QTensor
 from blockscale.checkpoints import _layouts
 from blockscale.checkpoints._files import CONFIG, Checkpoint, Entry, open_checkpoint, refuse
-from blockscale.checkpoints._layers import HEAD, Layer, find_layers, has_gpt_oss_experts, split_experts
+from blockscale.checkpoints._layers import Layer, find_layers, has_gpt_oss_experts, split_experts
 from blockscale.checkpoints._output import Shards, copy_companions, refuse_existing, staged, write_json
 from blockscale.checkpoints._schemes import BY_FORMAT, NVFP4, Scheme
 from blockscale.checkpoints._settings import find_settings
@@ -62,15 +63,13 @@ def quantize(
     """
     if format not in BY_FORMAT:
         raise ValueError(f"format is {format!r}; expected one of {', '.join(BY_FORMAT)}")
-    if isinstance(ignore, str):
-        raise TypeError(f"ignore is {ignore!r}; expected a list of patterns")
     if shard_bytes <= 0:
         raise ValueError(f"shard_bytes is {shard_bytes}; expected a positive number")
     scheme, out = BY_FORMAT[format], Path(out).expanduser()
     refuse_existing(out)
     with open_checkpoint(model) as checkpoint:
         _refuse_quantized(checkpoint)
-        quantizer = _Quantizer(checkpoint, scheme, find_layers(checkpoint, scheme, list(ignore)))
+        quantizer = _Quantizer(checkpoint, scheme, find_layers(checkpoint, scheme, ignore))
         with staged(out) as folder:
             shards = Shards(folder, shard_bytes)
             for name in progress(list(checkpoint.entries)):
@@ -120,6 +119,7 @@ class _Quantizer:
         return tensors
 
     def settings(self) -> dict[str, Any]:
+        # A tied head has no tensor, but readers must still be told to leave it.
         kept = sorted({HEAD, *(layer.owner for layer in self._layers.values() if layer.kept)})
         return _layouts.gpt_oss_settings(kept) if self._gpt_oss else _layouts.linear_settings(self._scheme, kept)
 
