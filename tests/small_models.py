@@ -13,19 +13,26 @@ transformers = pytest.importorskip("transformers")
 
 _SIZES = {"vocab_size": 96, "hidden_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DECODER = {**_SIZES, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 96}
+_EXPERTS = {**_DECODER, "moe_intermediate_size": 96, "num_experts": 5, "num_experts_per_tok": 2}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+_ROUTED = {"n_routed_experts": 5, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
 _SETTINGS = {
     "llama": {**_DECODER, "tie_word_embeddings": True, "attention_bias": True},
     "gpt2": {**_SIZES, "n_positions": 32, "bos_token_id": 0, "eos_token_id": 0},
-    "qwen3_moe": {**_DECODER, "moe_intermediate_size": 96, "num_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": _EXPERTS,
+    "qwen2_moe": {**_EXPERTS, "shared_expert_intermediate_size": 64},
+    "olmoe": {**_EXPERTS, "head_dim": 40, "eos_token_id": 0},
+    "mixtral": {**_DECODER, "num_local_experts": 5},
+    "deepseek_v3": {**_SIZES, **_LATENT, **_ROUTED, "num_key_value_heads": 4, "moe_intermediate_size": 96},
     "gpt_oss": {**_DECODER, "num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 8},
 }
 AS_WRITTEN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
-def small_model(family):
+def small_model(family, **changes):
     """In FP32, with values that BF16 holds. Each expert has its own magnitude, and some reach gpt-oss's limit."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SETTINGS[family])
+    config = transformers.AutoConfig.for_model(family, **_SETTINGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, **AS_WRITTEN).eval().requires_grad_(False)
     for name, part in model.named_parameters():
         if name.endswith("bias"):

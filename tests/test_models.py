@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import blockscale as bs
 from blockscale import checkpoints, nn
 from blockscale._reference import decode, error_ratio
-from small_models import assert_near, open_dequantized, small_model, transformers
+from small_models import AS_WRITTEN, assert_near, open_dequantized, small_model, transformers
 from support import each
 
 TOKENS = torch.arange(40).view(2, 20) * 7 % 96
@@ -59,7 +59,10 @@ def edit(checkpoint, change):
     save_file({name: tensor for name, tensor in (tensors | change(tensors)).items() if tensor is not None}, file)
 
 
-@each(("family", "format"), [("qwen3_moe", "nvfp4"), ("gpt_oss", "mxfp4"), ("gpt_oss", "nvfp4"), ("gpt2", "mxfp8")])
+@each(
+    ("family", "format"),
+    [("qwen3_moe", "nvfp4"), ("mixtral", "fp8"), ("gpt_oss", "mxfp4"), ("gpt_oss", "nvfp4"), ("gpt2", "mxfp8")],
+)
 def test_in_place(place, dtype, family, format):
     reference = small_model(family)
     model = copy.deepcopy(reference).to(place.device, dtype)
@@ -89,6 +92,56 @@ def test_through_a_checkpoint(place, dtype, family, format, tmp_path):
     expected = {"qwen3_moe": (8, 2), "gpt_oss": (0, 2), "llama": (14, 0)}[family]
     assert (count(model, nn.Linear), count(model, nn.Experts)) == expected
     assert_same_model(model, open_dequantized(checkpoint, tmp_path / "dense"))
+
+
+@pytest.mark.parametrize(("family", "linears"), [("mixtral", 8), ("qwen2_moe", 14), ("olmoe", 8), ("deepseek_v3", 16)])
+def test_other_models_with_experts(tmp_path, family, linears):
+    checkpoint = saved(tmp_path, family, "nvfp4")
+    model = nn.from_pretrained(checkpoint, dtype=torch.float32)
+    assert (count(model, nn.Linear), count(model, nn.Experts)) == (linears, 2)
+    assert_same_model(model, open_dequantized(checkpoint, tmp_path / "dense"))
+
+
+def test_what_transformers_passes_over_may_be_quantized(tmp_path):
+    """DeepSeek-V3 has a layer 61 that only speculative decoding uses."""
+    checkpoint = saved(tmp_path, "deepseek_v3", "fp8_block")
+    edit(checkpoint, copied("model.layers.1.", "model.layers.61."))
+    assert nn.from_pretrained(checkpoint, dtype="auto")(TOKENS).logits.dtype == torch.bfloat16
+
+
+def test_what_transformers_keeps_in_fp32_stays_so(tmp_path):
+    model = nn.from_pretrained(saved(tmp_path, "gpt_oss", "mxfp4"), dtype=torch.float16)
+    assert (model.model.norm.weight.dtype, model(TOKENS).logits.dtype) == (torch.float32, torch.float16)
+
+
+def test_a_model_is_saved_by_its_state_and_not_by_transformers(tmp_path):
+    opened, converted = nn.from_pretrained(saved(tmp_path, "llama", "nvfp4"), **AS_WRITTEN), small_model("llama")
+    nn.quantize_model(converted, "nvfp4")
+    for model in (copy.deepcopy(opened), converted):
+        with pytest.raises(NotImplementedError, match="save the state_dict"):
+            model.save_pretrained(tmp_path / "unreadable")
+    converted.load_state_dict(opened.state_dict())
+    assert torch.equal(converted(TOKENS).logits, opened.float()(TOKENS).logits)
+
+
+def test_rules_of_transformers_are_followed_or_refused(tmp_path, monkeypatch):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
+
+    checkpoint = saved(tmp_path, "llama", "nvfp4")
+    edit(checkpoint, lambda _: {f"{DOWN}.input_global_scale": torch.tensor([64.0])})
+    edit(checkpoint, lambda tensors: copied(DOWN, "model.old")(tensors) | without(DOWN)(tensors))
+    rules = [WeightRenaming("model.old.weight", f"{DOWN}.weight")]
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: rules)
+    assert nn.from_pretrained(checkpoint, quantize_a="nvfp4").get_submodule(DOWN).input_scale == 1 / 64
+    rules.append(WeightConverter("o_proj.weight", "o_proj.weight", [Transpose(0, 1)]))
+    with pytest.raises(ValueError, match=r"0\.self_attn\.o_proj is reordered by transformers"):
+        nn.from_pretrained(checkpoint)
+
+
+def test_experts_are_kept_together(tmp_path):
+    model = nn.from_pretrained(saved(tmp_path, "qwen3_moe", "nvfp4", ignore=[f"{EXPERT}.down_proj"]))
+    assert (count(model, nn.Linear), count(model, nn.Experts)) == (8, 1)
 
 
 def test_layers_that_are_stored_in_bf16_stay_so(place, tmp_path):
@@ -192,8 +245,10 @@ def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tmp_path):
 
 
 def test_experts_with_another_activation_are_left():
-    config = small_model("qwen3_moe").config
-    config.hidden_act = "gelu"
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+
+    model = small_model("qwen3_moe", hidden_act="gelu")
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "n_routed_experts": 2}
+    model.clamped = DeepseekV4Experts(transformers.AutoConfig.for_model("deepseek_v4", **sizes))
     nn.quantize_model(model, "nvfp4")
     assert (count(model, nn.Linear), count(model, nn.Experts)) == (8, 0)

@@ -162,6 +162,19 @@ def test_a_captured_graph_sees_loaded_state(gpu, make):
     assert_same_bits(y, expected)
 
 
+def test_a_move_that_does_not_block_waits_for_the_weight(gpu):
+    q = weight(gpu)
+    layer, expected = Linear(q), decode(q).cpu()
+    torch.cuda._sleep(10**8)
+    assert_same_values(decode(layer.to("cpu", non_blocking=True).weight.qtensor()), expected)
+
+
+def test_loading_state_leaves_the_callers_bias(place):
+    bias = values(place, N)
+    Linear(weight(place), bias).load_state_dict({"bias": torch.zeros(N)}, strict=False)
+    assert_same_bits(bias, values(place, N))
+
+
 def test_a_gpu_refuses_float32(gpu):
     with pytest.raises(ValueError, match=r"float32 on .*; expected bfloat16"):
         Linear(weight(gpu))(values(gpu, 2, K, dtype="float32"))
@@ -201,15 +214,25 @@ def test_refusals(place):
         (ValueError, r"bias has shape \(3,\); expected \(200,\)", lambda: Linear(q, values(place, 3))),
         (ValueError, "quantize_a is None", lambda: Linear(q, input_scale=1.0)),
         (ValueError, "quantize_a is 'mxfp8'", lambda: Linear(q, None, "mxfp8", 1.0)),
+        (ValueError, "'int4'", lambda: Linear(q, None, "int4")),
+        (ValueError, "K = 48; expected a multiple of 32", lambda: Linear(place.ones(8, 48), None, "mxfp8")),
         (ValueError, "expected one value", lambda: Linear(q, None, "fp8", torch.ones(2))),
         (ValueError, "down has shape", lambda: Experts(stacked, q)),
         (ValueError, r"gate_up has shape .*expected \(2, 64, 64\)", lambda: Experts(stacked, stacked)),
         (TypeError, "lone Linear", lambda: quantize_model(torch.nn.Linear(32, 32), "nvfp4")),
         (TypeError, "ignore is 'head'", lambda: quantize_model(torch.nn.Sequential(), "nvfp4", "head")),
+        (ValueError, "'head', which matches no", lambda: quantize_model(torch.nn.Sequential(), "nvfp4", ["head"])),
+        (ValueError, "'int8'", lambda: quantize_model(torch.nn.Sequential(), "nvfp4", quantize_a="int8")),
         (ValueError, "format is 'int4'", lambda: quantize_model(torch.nn.Sequential(), "int4")),
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_layer_is_left_if_its_activations_cannot_be_quantized():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.Linear(48, 8))
+    assert quantize_model(model, "nvfp4", quantize_a="mxfp8") == ["0"]
+    assert model(torch.ones(2, 32)).shape == (2, 8)
 
 
 def test_a_model_is_quantized_in_place(place):

@@ -4,7 +4,7 @@ import torch
 
 from blockscale._experts import moe
 from blockscale._qtensor import QTensor
-from blockscale.nn._weight import Weight, bias_for
+from blockscale.nn._weight import Weight, bias_for, checked_weight
 
 
 class Experts(torch.nn.Module):
@@ -20,7 +20,7 @@ class Experts(torch.nn.Module):
         limit: float | None = None,
     ) -> None:
         super().__init__()
-        self.gate_up, self.down = Weight(gate_up, "gate_up"), Weight(down, "down")
+        self.gate_up, self.down = Weight(checked_weight("gate_up", gate_up)), Weight(checked_weight("down", down))
         if len(down.shape) != 3:
             raise ValueError(f"down has shape {down.shape}; expected (experts, hidden size, intermediate size)")
         self.num_experts, hidden, intermediate = down.shape

@@ -8,8 +8,9 @@ import torch
 
 from blockscale._products import gemm
 from blockscale._qtensor import QTensor
-from blockscale._quant import Quant, as_quant
-from blockscale.nn._weight import Weight, bias_for, move_exactly
+from blockscale._quant import Quant, as_quant, export_quant
+from blockscale._shards import k_multiple
+from blockscale.nn._weight import Weight, bias_for, checked_weight, move_exactly
 
 
 class Linear(torch.nn.Module):
@@ -32,12 +33,12 @@ class Linear(torch.nn.Module):
         input_scale: torch.Tensor | float | None = None,
     ) -> None:
         super().__init__()
-        self.weight = Weight(weight)
+        self.weight = Weight(checked_weight("weight", weight))
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {weight.shape}; expected (N, K)")
         self.out_features, self.in_features = weight.shape
         self.register_parameter("bias", bias_for(self.weight, "bias", bias))
-        self.quantize_a = None if quantize_a is None else as_quant("quantize_a", quantize_a)
+        self.quantize_a = None if quantize_a is None else _checked_quant(quantize_a, self.in_features)
         if input_scale is not None:
             if not takes_input_scale(self.quantize_a):
                 raise ValueError(
@@ -93,6 +94,15 @@ def takes_input_scale(quantize_a: Quant | None) -> bool:
         and quantize_a.global_scale is None
         and quantize_a.inverse_global_scale is None
     )
+
+
+def _checked_quant(quantize_a: str | Quant, k: int) -> Quant:
+    """Checked now, since by the first product a whole model may have been converted."""
+    quant = as_quant("quantize_a", quantize_a)
+    export_quant(quant)
+    if k % (multiple := k_multiple(quant.format)):
+        raise ValueError(f"weight has K = {k}; expected a multiple of {multiple}, as quantize_a is {quant.format}")
+    return quant
 
 
 def _checked_scale(name: str, scale: torch.Tensor | float) -> torch.Tensor:

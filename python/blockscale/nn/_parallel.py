@@ -6,19 +6,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from blockscale._qtensor import QTensor, refuse_operand
+from blockscale._qtensor import QTensor
 from blockscale._quant import Quant
 from blockscale._shards import block_of, even_sizes, split
 from blockscale.nn._experts import Experts
 from blockscale.nn._linear import Linear
+from blockscale.nn._weight import checked_weight
 
 
 class _Share:
     """What this rank keeps of one dimension of a weight."""
 
     def __init__(self, argument: str, q: QTensor, dim: int, sizes: Sequence[int] | None, group: Any) -> None:
-        if not isinstance(q, QTensor):
-            raise refuse_operand(argument, q)
+        checked_weight(argument, q)
         self.rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group lacks this process; expected a group that it belongs to")
@@ -38,7 +38,7 @@ class _Share:
             return None
         if bias.shape[:1] != (sum(self.sizes),):
             raise ValueError(f"{argument} has shape {tuple(bias.shape)}; expected {sum(self.sizes)} rows in all")
-        return bias.split(self.sizes)[self.rank].clone()  # type: ignore[no-untyped-call, no-any-return]
+        return bias.narrow(0, self.start, self.sizes[self.rank])
 
 
 class ColumnParallelLinear(Linear):

@@ -2,21 +2,19 @@
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from blockscale._qtensor import QTensor
 from blockscale._quant import Quant, as_quant
-from blockscale._shards import concatenate, stack
-from blockscale._text import printable
 from blockscale.nn._experts import Experts
 from blockscale.nn._layers import DenseExperts, dense_experts, linear_weight
 from blockscale.nn._linear import Linear, takes_input_scale
+from blockscale.nn._saving import guard_saving
+from blockscale.nn._stored import Stored
 
-_NOT_NEEDED = (r"\.input_scale$", r"\.[kv]_scale$", r"\.rotary_emb\.inv_freq$")
+_NOT_NEEDED = (r"\.input_scale$", r"\.([qkv]|kv|output)_scale$", r"\.rotary_emb\.inv_freq$")
 """Scales for activations and caches that stay unquantized, and a buffer that old checkpoints have."""
 
 
@@ -41,18 +39,19 @@ def from_pretrained(
     """
     from blockscale.checkpoints import locate, read  # the other modules do without its packages
 
+    activations = None if quantize_a is None else as_quant("quantize_a", quantize_a)
     folder = locate(path)
     if not (folder / "config.json").is_file():
         raise ValueError(f"path is {folder}; expected a folder that has a config.json")
     model = _empty_model(folder, device, dtype, options)
-    checkpoint = _Checkpoint(folder, dict(read(folder, device=device)), model)
-    activations = None if quantize_a is None else as_quant("quantize_a", quantize_a)
+    checkpoint = Stored(folder, dict(read(folder, device=device)), model)
     for name, module in list(model.named_modules()):
         if (weight := linear_weight(module)) is not None and checkpoint.is_quantized(name):
             model.set_submodule(name, _linear(checkpoint, name, weight, module.bias, activations))
         elif (dense := dense_experts(module)) is not None and (experts := _experts(checkpoint, name, dense)):
             model.set_submodule(name, experts)
     _fill_the_rest(model, checkpoint)
+    guard_saving(model)
     return model.eval()
 
 
@@ -63,11 +62,15 @@ def _empty_model(folder: Path, device: torch.device | str, dtype: Any, options: 
     except ImportError as error:
         raise ImportError("from_pretrained needs transformers: install blockscale[transformers]") from error
     auto: Any = transformers.AutoModelForCausalLM
-    config = transformers.AutoConfig.from_pretrained(folder)
+    options = {"trust_remote_code": False, **options}  # or else transformers would ask on the terminal
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options["trust_remote_code"])
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        model = auto.from_config(config, dtype=dtype or config.dtype, **options)
-    stored = model.state_dict().keys()
+        model = auto.from_config(config, dtype=config.dtype if dtype in (None, "auto") else dtype, **options)
+    stored = model.state_dict(keep_vars=True)
+    for pattern, precise in model._get_dtype_plan(model.dtype).items():  # some routers and norms stay in FP32
+        for name in filter(re.compile(pattern.replace("*", ".*")).search, stored):
+            stored[name].data = stored[name].to(precise)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name not in stored:
             _assign(model, name, torch.zeros_like(buffer, device=device))
@@ -82,35 +85,8 @@ def _assign(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
-class _Checkpoint:
-    """The tensors that the model has not yet taken, by the model's names."""
-
-    def __init__(self, folder: Path, tensors: dict[str, Any], model: Any) -> None:
-        self.folder, self.tensors = folder, tensors
-        prefix = f"{model.base_model_prefix}."
-        if model.base_model is not model and not any(name.startswith(prefix) for name in self.tensors):
-            self.tensors = {prefix + name: tensor for name, tensor in self.tensors.items()}  # saved without its head
-
-    def error(self, text: str) -> ValueError:
-        return ValueError(printable(f"{self.folder}: {text}"))
-
-    def is_quantized(self, name: str) -> bool:
-        return isinstance(self.tensors.get(name), QTensor)
-
-    def take(self, name: str, shape: Sequence[int]) -> Any:
-        if name not in self.tensors:
-            raise self.error(f"{name} is missing; expected a tensor of shape {tuple(shape)}")
-        tensor = self.tensors.pop(name)
-        if tuple(tensor.shape) != tuple(shape):
-            raise self.error(f"{name} has shape {tuple(tensor.shape)}; expected {tuple(shape)}, by the configuration")
-        return tensor
-
-    def take_like(self, name: str, like: torch.Tensor | None) -> Any:
-        return None if like is None else self.take(name, like.shape).to(like.dtype)
-
-
 def _linear(
-    checkpoint: _Checkpoint, name: str, like: torch.Tensor, bias: torch.Tensor | None, quantize_a: Quant | None
+    checkpoint: Stored, name: str, like: torch.Tensor, bias: torch.Tensor | None, quantize_a: Quant | None
 ) -> Linear:
     weight = checkpoint.take(name, like.shape)
     suits = quantize_a is not None and quantize_a.format == weight.format and takes_input_scale(quantize_a)
@@ -118,12 +94,11 @@ def _linear(
     return Linear(weight, checkpoint.take_like(f"{name}.bias", bias), quantize_a, scale)
 
 
-def _experts(checkpoint: _Checkpoint, name: str, like: DenseExperts) -> Experts | None:
+def _experts(checkpoint: Stored, name: str, like: DenseExperts) -> Experts | None:
     """None if they are not quantized."""
     gate_up, down = f"{name}.gate_up_proj", f"{name}.down_proj"
     if like.activation == "swiglu" and gate_up not in checkpoint.tensors:
-        checkpoint.tensors[gate_up] = _fused(checkpoint, name, ("gate_proj", "up_proj"), like.gate_up.shape)
-        checkpoint.tensors[down] = _fused(checkpoint, name, ("down_proj",), like.down.shape)
+        checkpoint.fuse_experts(name, like.gate_up.shape, like.down.shape)
     if not checkpoint.is_quantized(gate_up) and not checkpoint.is_quantized(down):
         return None
     if not checkpoint.is_quantized(gate_up) or not checkpoint.is_quantized(down):
@@ -138,25 +113,11 @@ def _experts(checkpoint: _Checkpoint, name: str, like: DenseExperts) -> Experts 
     )
 
 
-def _fused(checkpoint: _Checkpoint, name: str, shards: Sequence[str], shape: Sequence[int]) -> Any:
-    """Checkpoints have a module for each shard of each expert, where transformers has one tensor."""
-    count, rows, k = shape
-    modules = [[f"{name}.{expert}.{shard}" for shard in shards] for expert in range(count)]
-    experts = [
-        [checkpoint.take(m if checkpoint.is_quantized(m) else f"{m}.weight", (rows // len(shards), k)) for m in expert]
-        for expert in modules
-    ]
-    formats = {getattr(shard, "format", "unquantized") for expert in experts for shard in expert}
-    if len(formats) > 1:
-        raise checkpoint.error(f"{name} has {' and '.join(shards)} in {sorted(formats)}; expected one format")
-    if formats == {"unquantized"}:
-        return torch.stack([torch.cat(expert) for expert in experts])
-    return stack([concatenate(expert) if len(expert) > 1 else expert[0] for expert in experts])
-
-
-def _fill_the_rest(model: Any, checkpoint: _Checkpoint) -> None:
-    if stray := next(filter(checkpoint.is_quantized, checkpoint.tensors), None):
-        raise checkpoint.error(f"{stray} is quantized; expected only linear layers and known experts to be")
+def _fill_the_rest(model: Any, checkpoint: Stored) -> None:
+    not_needed = re.compile("|".join([*_NOT_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    for name in filter(checkpoint.is_quantized, checkpoint.tensors):
+        if not not_needed.search(name):
+            raise checkpoint.error(f"{name} is quantized; expected only linear layers and known experts to be")
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     empty = {name: tensor for name, tensor in tensors if tensor.is_meta}
     tied: dict[int, torch.Tensor] = {}
@@ -167,7 +128,6 @@ def _fill_the_rest(model: Any, checkpoint: _Checkpoint) -> None:
             is_parameter = isinstance(like, torch.nn.Parameter)
             tied[id(like)] = torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
         _assign(model, name, tied[id(like)])
-    not_needed = re.compile("|".join([*_NOT_NEEDED, *(model._keys_to_ignore_on_load_unexpected or ())]))
     unexpected = [name for name in checkpoint.tensors if not not_needed.search(name)]
     if unexpected:
         count = len(unexpected)

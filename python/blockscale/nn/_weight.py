@@ -24,13 +24,9 @@ class Weight(torch.nn.Module):
     prepared: Prepared | None
     _bytes: torch.Tensor
 
-    def __init__(self, q: QTensor, argument: str = "weight") -> None:
+    def __init__(self, q: QTensor) -> None:
         super().__init__()
-        if not isinstance(q, QTensor):
-            raise refuse_operand(argument, q)
-        if not isinstance(q.data, torch.Tensor):
-            raise TypeError(f"{argument} holds NumPy arrays; expected PyTorch tensors")
-        q = as_plain(q, packed=True)
+        q = as_plain(checked_weight("q", q), packed=True)
         self.format, self.shape, self.block = q.format, q.shape, q.block
         parts = {q.format: q.data, "scales": q.scales, "global_scale": q.global_scale}
         if q.global_scale is not None:
@@ -79,8 +75,10 @@ class Weight(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Weight":
         device = fn(self._bytes.new_empty(0)).device
         if device != self.device:
-            # Only `fn` knows whether the values come along: `to_empty` drops them.
-            self._hold({name: move_exactly(fn, part) for name, part in self._parts().items()}, device)
+            parts = self._parts()  # `fn` must not move them: with non_blocking, they would be read before they arrive
+            if self.device.type == "meta":  # `to_empty` gives them memory, and `to` refuses
+                parts = {name: move_exactly(fn, part) for name, part in parts.items()}
+            self._hold(parts, device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,6 +120,14 @@ def _describe(parts: Mapping[str, tuple[torch.Size, torch.dtype]]) -> str:
     return ", ".join(f"{name} {tuple(shape)} of {dtype}" for name, (shape, dtype) in parts.items())
 
 
+def checked_weight(argument: str, q: Any) -> QTensor:
+    if not isinstance(q, QTensor):
+        raise refuse_operand(argument, q)
+    if not isinstance(q.data, torch.Tensor):
+        raise TypeError(f"{argument} holds NumPy arrays; expected PyTorch tensors")
+    return q
+
+
 def move_exactly(fn: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """What `Module._apply` would make of `tensor`, without any change of its type."""
     moved = fn(tensor)
@@ -129,11 +135,11 @@ def move_exactly(fn: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tenso
 
 
 def bias_for(weight: Weight, argument: str, bias: Any) -> torch.nn.Parameter | None:
-    """`bias` as a parameter on the device of `weight`, which it must fit."""
+    """A copy of `bias` as a parameter on the device of `weight`, which it must fit."""
     if bias is None:
         return None
     if not isinstance(bias, torch.Tensor):
         raise TypeError(f"{argument} is of type {type(bias).__name__}; expected a PyTorch tensor")
     if bias.shape != weight.shape[:-1]:
         raise ValueError(f"{argument} has shape {tuple(bias.shape)}; expected {weight.shape[:-1]}")
-    return torch.nn.Parameter(bias.detach().to(weight.device).contiguous(), requires_grad=False)
+    return torch.nn.Parameter(bias.detach().to(weight.device, copy=True).contiguous(), requires_grad=False)
