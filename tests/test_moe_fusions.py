@@ -79,6 +79,17 @@ def test_quantized_results_of_experts(routing, format, layout):
         assert_same_bits(bs.dequantize(out), torch.where(routing.used[..., None], expected, before))
 
 
+def test_a_new_result_with_one_global_scale_is_captured(gpu):
+    routing = Routing(gpu, "offsets", [3, 0, 2])
+    a, b = routing.operands(("bfloat16", "nvfp4"), 32, 64)
+    call = {**routing.keyword, "out_format": bs.Quant("nvfp4", 0.25)}
+    expected = bs.moe_gemm(a, b, **call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        c = bs.moe_gemm(a, b, **call)
+    graph.replay()
+    assert_same_bits(bs.dequantize(c), bs.dequantize(expected))
+
+
 def test_batch_invariant_experts_refuse_a_tensor_scale(place):
     routing = Routing(place, "offsets", [1, 2])
     a, b = routing.operands(("bfloat16", "nvfp4"), 16, 32)

@@ -74,7 +74,7 @@ def calls(place):
         "moe": (bs.moe, {**slots, "gate_up": bs.prepare(layer.gate_up), "down": layer.down, "limit": 5.0}),
         "quantize": (bs.quantize, {"x": x, "format": "fp8", "global_scale": "row"}),
         "dequantize": (bs.dequantize, {"q": w, "dtype": "float16"}),
-        "convert": (bs.convert, {"q": weight(place, "mxfp4"), "scale_layout": "interleaved"}),
+        "convert": (bs.convert, {"q": w, "scale_layout": "interleaved"}),
     }
 
 
@@ -169,6 +169,30 @@ def test_calls_that_have_no_operator_break_the_graph_and_work(place):
 
     x = values(place, 5, K)
     assert_same(torch.compile(function, backend="eager")(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+def test_numpy_arguments_break_the_graph_and_work(kind):
+    x = kind(np.random.default_rng(0).standard_normal((5, K), np.float32))
+    w, alpha = bs.quantize(x, "nvfp4"), np.float32(0.5)
+
+    def function(x):
+        return bs.gemm(x, w, alpha=alpha)
+
+    assert_same(torch.compile(function, backend="eager")(x), function(x))
+
+
+def test_a_module_is_exported(place):
+    w = weight(place)
+
+    class Product(torch.nn.Module):
+        def forward(self, x):
+            return bs.gemm(x, w, quantize_a="mxfp8")
+
+    exported = torch.export.export(Product(), (values(place, 5, K),), strict=True).module()
+    x = values(place, 5, K, seed=2)
+    assert_same(exported(x), Product()(x))
 
 
 def test_pytorch_may_be_imported_later():

@@ -41,6 +41,14 @@ def empty(like: Array, shape: Sequence[int], dtype: str | None) -> Array:
     return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
 
+def fill_with_zeros(array: Array) -> None:
+    """`tensor[...] = 0` would copy from the host if the tensor has no dimensions, which a graph cannot capture."""
+    if isinstance(array, np.ndarray):
+        array.fill(0)
+    else:
+        array.zero_()
+
+
 def float_type_name(argument: str, dtype: Any) -> str:
     """The name of a type given by name, or as NumPy's or PyTorch's."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from blockscale._arrays import Array, empty, export, export_factor, export_optional, float_type_name
+from blockscale._arrays import Array, empty, export, export_factor, export_optional, fill_with_zeros, float_type_name
 from blockscale._library import library
-from blockscale._products import Weights, _operands, _refuse_weights, _settings, export_result, new_result
+from blockscale._operands import Weights, export_operands, export_result, export_settings, new_result, refuse_weights
 from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import InverseRope, Quant, export_fusions
-from blockscale._tracing import call_operator, is_traced
+from blockscale._tracing import call_operator, is_compiling
 
 _moe, _moe_gemm = library.moe, library.moe_gemm
 
@@ -49,22 +49,22 @@ def moe_gemm(
         quantize_a: Rows that no expert has are not read, so they alter no scale.
         expected_m: A tuning hint: the rows of one expert. By default T / E, or with `counts` the most rows.
     """
-    if is_traced():
+    if is_compiling():
         options = quantize_a, out_format, inverse_rope, spans, expected_m, batch_invariant, backend, tile
         return call_operator("moe_gemm", a, b, offsets, counts, out, out_dtype, alpha, bias, row_scale, *options)
     if (offsets is None) == (counts is None):
         given = "neither offsets nor counts is" if offsets is None else "offsets and counts are both"
         raise ValueError(f"{given} given; expected one of them")
-    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, False)
     routing = export_optional("offsets", offsets), export_optional("counts", counts)
-    operands = _operands(a, b)
+    operands = export_operands(a, b)
     terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
     if out is None:
         out = new_result(a, b, out_dtype, out_format, spans)
         for part in (out,) if out_format is None else (out.data, out.scales, out.global_scale):
             if part is not None:
-                part[...] = 0
+                fill_with_zeros(part)
     _moe_gemm(*routing, *operands, *export_result(out, out_dtype, out_format), *terms, *settings, *fusions)
     return out
 
@@ -108,13 +108,13 @@ def moe(
         expected_m: A tuning hint: the rows of one expert. By default the ids are taken to be spread evenly.
         batch_invariant: As for `gemm`, like `backend` and `tile`.
     """
-    if is_traced():
+    if is_compiling():
         layer = x, gate_up, down, topk_ids, topk_weights, activation, gate_up_bias, down_bias, limit
         return call_operator("moe", *layer, out, out_dtype, expected_m, batch_invariant, backend, tile)
-    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     for argument, weights in (("gate_up", gate_up), ("down", down)):
         if not hasattr(weights, "_view"):
-            raise _refuse_weights(argument, weights)
+            raise refuse_weights(argument, weights)
     if limit is not None and not isinstance(limit, (int, float, np.integer, np.floating)):
         raise TypeError(f"limit is of type {type(limit).__name__}; expected a number or None")
     tokens = export("x", x)

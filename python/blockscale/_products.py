@@ -1,21 +1,25 @@
 """Products of quantized matrices. Every microsecond here delays the GPU."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-
-from blockscale._arrays import Array, empty, export, export_factor, export_optional, float_type_name, is_array
+from blockscale._arrays import Array, export, export_factor, export_optional, is_array
 from blockscale._library import library
+from blockscale._operands import (
+    DEFAULT_SETTINGS,
+    Weights,
+    export_operands,
+    export_result,
+    export_settings,
+    export_values,
+    new_result,
+    refuse_weights,
+)
 from blockscale._qtensor import QTensor, any_stale, views_of
-from blockscale._quant import InverseRope, Quant, as_quant, export_fusions, joined_shape, new_qtensor, view_to_fill
+from blockscale._quant import InverseRope, Quant, export_fusions
 from blockscale._tracing import call_operator, is_compiling
 
-Weights: TypeAlias = Any
-"""A `QTensor`, or what `prepare` made of one."""
-
 _gemm, _grouped_gemm = library.gemm, library.grouped_gemm
-_DEFAULTS: tuple[Any, ...] = (None,)
 
 
 def gemm(
@@ -67,12 +71,12 @@ def gemm(
         fused = quantize_a, out_format, inverse_rope, spans, side_by_side
         hints = expected_m, batch_invariant, backend, tile
         return call_operator("gemm", a, b, out, out_dtype, alpha, bias, row_scale, *fused, *hints)
-    options = _DEFAULTS
+    options = DEFAULT_SETTINGS
     if not (out_dtype is None and backend is None and tile is None and expected_m is None and batch_invariant is False):
-        options = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+        options = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     if not (quantize_a is out_format is None and inverse_rope is None and spans is side_by_side is False):
         options += export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
-    x, w = _operands(a, b)
+    x, w = export_operands(a, b)
     if out is None:
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
     # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
@@ -103,9 +107,9 @@ def explain_gemm(
     tile: tuple[int, int] | None = None,
 ) -> str:
     """Returns the back end, kernel and tiles that `gemm` would use, as text for a person."""
-    settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
+    settings = export_settings(True, None, backend, tile, expected_m, batch_invariant)
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
-    operands = _operands(a, b)
+    operands = export_operands(a, b)
     out = export_result(new_result(a, b, None, out_format, spans, side_by_side), None, out_format)
     return str(_gemm(*operands, *out, None, None, None, *settings, *fusions))
 
@@ -137,7 +141,7 @@ def grouped_gemm(
     if is_compiling():
         hints = expected_m, batch_invariant, backend, tile
         return list(call_operator("grouped_gemm", a, b, out, out_dtype, alpha, bias, row_scale, *hints))
-    settings = _settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
+    settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     operands, count = _grouped_operands(a, b), len(a)
     terms = () if alpha is None and bias is None and row_scale is None else _terms(alpha, bias, row_scale, count)
     if out is None:
@@ -162,40 +166,9 @@ def explain_grouped_gemm(
     tile: tuple[int, int] | None = None,
 ) -> str:
     """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
-    settings = _settings(True, None, backend, tile, expected_m, batch_invariant)
+    settings = export_settings(True, None, backend, tile, expected_m, batch_invariant)
     operands = _grouped_operands(a, b)
     return str(_grouped_gemm(*settings, len(a), *operands, *_export_outputs(new_results(a, b, None))))
-
-
-def _settings(
-    explain: bool, out_dtype: Any, backend: Any, tile: Any, expected_m: Any, batch_invariant: Any
-) -> tuple[Any, ...]:
-    if out_dtype is backend is tile is expected_m is None and explain is batch_invariant is False:
-        return _DEFAULTS
-    dtype = None if out_dtype is None else float_type_name("out_dtype", out_dtype)
-    if tile is not None and not (isinstance(tile, tuple) and [*map(_is_int32, tile)] == [True] * 2):
-        raise TypeError(f"tile is {tile!r}; expected a tuple of two 32-bit integers")
-    if expected_m is not None and not _is_int32(expected_m):
-        raise TypeError(f"expected_m is {expected_m!r}; expected a 32-bit integer")
-    if not isinstance(batch_invariant, bool):
-        raise TypeError(f"batch_invariant is {batch_invariant!r}; expected True or False")
-    return explain, dtype, backend, *(tile or (0, 0)), expected_m or 0, batch_invariant
-
-
-def _is_int32(value: Any) -> bool:
-    return (type(value) is int or isinstance(value, np.integer)) and abs(int(value)) < 2**31
-
-
-def _operands(a: Any, b: Any) -> Sequence[Any]:
-    """The two as the library takes them."""
-    try:
-        w = b._view
-    except AttributeError:
-        raise _refuse_weights("b", b) from None
-    if isinstance(a, QTensor):
-        return views_of((a, b)) if any_stale(a._view, w) else (a._view, w)
-    is_stale = any_stale(w) if isinstance(b, QTensor) else w is None  # a prepared buffer never moves
-    return _export_values("a", a), views_of((b,))[0] if is_stale else w
 
 
 def _grouped_operands(a: Any, b: Any) -> list[Any]:
@@ -205,65 +178,18 @@ def _grouped_operands(a: Any, b: Any) -> list[Any]:
     try:
         views += [w._view for w in b]
     except AttributeError:
-        raise next(_refuse_weights(f"b[{i}]", w) for i, w in enumerate(b) if not hasattr(w, "_view")) from None
+        raise next(refuse_weights(f"b[{i}]", w) for i, w in enumerate(b) if not hasattr(w, "_view")) from None
     if any_stale(*views):
         views = views_of([*(x for x in a if isinstance(x, QTensor)), *b])
     if len(views) != 2 * len(a):
         for i, x in enumerate(a):
             if not isinstance(x, QTensor):
-                views.insert(i, _export_values(f"a[{i}]", x))
+                views.insert(i, export_values(f"a[{i}]", x))
     return views
-
-
-def _refuse_weights(argument: str, b: Any) -> TypeError:
-    return TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights")
-
-
-def _export_values(argument: str, a: Any) -> Any:
-    try:
-        return export(argument, a)
-    except TypeError:
-        if is_array(a):
-            raise
-        raise TypeError(f"{argument} is of type {type(a).__name__}; expected a QTensor or an array") from None
 
 
 def _export_outputs(out: Sequence[Array]) -> list[Any]:
     return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
-
-
-def export_result(out: Any, out_dtype: Any, out_format: Any) -> tuple[Any, ...]:
-    """A QTensor goes with its data: the library learns PyTorch's stream and allocator only from a tensor."""
-    if out_format is None:
-        return (export("out", out, written=True),)
-    if out_dtype is not None and float_type_name("out_dtype", out_dtype) != "bfloat16":
-        raise TypeError(f"out_dtype is {out_dtype!r}; expected bfloat16 or None, since out_format rounds to that")
-    return view_to_fill(out, as_quant("out_format", out_format)), export("out", out.data)
-
-
-def new_result(
-    a: Any,
-    b: Weights,
-    out_dtype: Any,
-    out_format: Any = None,
-    spans: bool = False,
-    side_by_side: bool = False,
-    **_: Any,
-) -> Any:
-    """An unfilled result of `gemm`, but for the padding of interleaved scales."""
-    quantized = isinstance(a, QTensor)
-    like = a.data if quantized else a
-    shape = (*(a.shape if quantized else joined_shape("a", a, spans))[:-1], b.shape[-2])
-    if out_format is None:
-        if out_dtype is not None:
-            return empty(like, shape, float_type_name("out_dtype", out_dtype))
-        return empty(like, shape, None if not quantized else "float32" if isinstance(like, np.ndarray) else "bfloat16")
-    if side_by_side and len(shape) == 3:
-        shape = shape[1], shape[0] * shape[2]
-    out = new_qtensor("the result", like, shape, as_quant("out_format", out_format))
-    if out.scales is not None and out.scale_layout == "interleaved":
-        out.scales[...] = 0
-    return out
 
 
 def new_results(a: Sequence[Any], b: Sequence[Weights], out_dtype: Any, **_: Any) -> list[Array]:

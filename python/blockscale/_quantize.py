@@ -134,11 +134,7 @@ def convert(
     if not isinstance(q, QTensor):
         raise refuse_operand("q", q)
     if is_compiling():
-        if out is not None:
-            return cast(QTensor, call_operator("convert", q, format, scale_layout, packed, out))
-        # An operator's result may not share memory with its arguments.
-        bare = call_operator("convert", _with_global_scale(q, None), format, scale_layout, packed, None)
-        return _with_global_scale(bare, q.global_scale)
+        return cast(QTensor, call_operator("convert", q, format, scale_layout, packed, out))
     (view,) = views_of([q])
     stored = None
     if out is None:
@@ -159,10 +155,6 @@ def new_converted(q: QTensor, format: str | None, scale_layout: str | None, pack
     block = q.block if format == q.format else None
     data, scales = new_parts("q", q.data, q.shape, Quant(format, None, None, None, scale_layout, block, packed))
     return QTensor(data, scales, format, q.global_scale, scale_layout, block, packed)
-
-
-def _with_global_scale(q: QTensor, global_scale: Array | float | None) -> QTensor:
-    return QTensor(q.data, q.scales, q.format, global_scale, q.scale_layout, q.block, q.packed)
 
 
 def _check_destination(out: QTensor, q: QTensor, **asked: Any) -> None:

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from blockscale import _experts, _products, _quantize
-from blockscale._arrays import float_type_name
+from blockscale import _experts, _operands, _products, _quantize
+from blockscale._arrays import Array, float_type_name
 from blockscale._prepare import Prepared
 from blockscale._qtensor import QTensor
 from blockscale._quant import InverseRope, Quant
@@ -27,9 +28,9 @@ from blockscale._tracing import faking
 __all__ = ["flatten"]
 
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "gemm": (_products.gemm, _products.new_result),
+    "gemm": (_products.gemm, _operands.new_result),
     "grouped_gemm": (_products.grouped_gemm, _products.new_results),
-    "moe_gemm": (_experts.moe_gemm, _products.new_result),
+    "moe_gemm": (_experts.moe_gemm, _operands.new_result),
     "moe": (_experts.moe, _experts.new_tokens),
     "quantize": (_quantize.quantize, _quantize.new_quantized),
     "dequantize": (_quantize.dequantize, _quantize.new_dequantized),
@@ -56,20 +57,26 @@ def flatten(**arguments: Any) -> tuple[list[torch.Tensor], str]:
 
 def call(name: str, values: tuple[Any, ...]) -> Any:
     """What a traced function does in place of its work."""
+    function, new_result = _FUNCTIONS[name]
     others = dict(zip(_PARAMETERS[name], values, strict=True))
     out = others.pop("out")
+    (tensors, arguments), (outputs, form) = flatten(**others), flatten(out=out)
+    if any(isinstance(array, np.ndarray) for array in tensors + outputs):  # no operator takes one: break the graph
+        return torch.compiler.disable(function)(**others, out=out)
     if out is not None:
-        getattr(torch.ops.blockscale, name + "_out")(*flatten(**others), *flatten(out=out))
+        getattr(torch.ops.blockscale, name + "_out")(tensors, arguments, outputs, form)
         return out
-    results = getattr(torch.ops.blockscale, name)(*flatten(**others))
-    return _with_tensors(_FUNCTIONS[name][1](**others), iter(results))  # only its form is used, so no memory is taken
+    results = getattr(torch.ops.blockscale, name)(tensors, arguments)
+    return _with_tensors(new_result(**others), iter(results))  # only its form is used, so no memory is taken
 
 
-def _write(argument: str, value: Any, tensors: list[torch.Tensor]) -> str:
-    if isinstance(value, torch.Tensor):
-        is_e8m0 = value.dtype == torch.float8_e8m0fnu  # which Inductor cannot pass to an operator that writes
-        tensors.append(value.view(torch.uint8) if is_e8m0 else value)
-        return "{'e8m0': [...]}" if is_e8m0 else "..."
+def _write(argument: str, value: Any, tensors: list[Array]) -> str:
+    if isinstance(value, torch.Tensor) and value.dtype == torch.float8_e8m0fnu:
+        tensors.append(value.view(torch.uint8))  # Inductor cannot pass that type to an operator that writes
+        return "{'e8m0': [...]}"
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        tensors.append(value)
+        return "..."
     if isinstance(value, _RECORDS):
         fields = [getattr(value, field) for field in type(value).__match_args__]
         return "{'" + type(value).__name__ + "': " + _write(argument, fields, tensors) + "}"
@@ -114,17 +121,19 @@ def _with_tensors(result: Any, tensors: Iterator[torch.Tensor]) -> Any:
         return QTensor(*[_with_tensors(getattr(result, field), tensors) for field in QTensor.__match_args__])
     if isinstance(result, list):
         return [_with_tensors(item, tensors) for item in result]
-    return next(tensors) if isinstance(result, torch.Tensor) else result
+    return next(tensors, result) if isinstance(result, torch.Tensor) else result
 
 
-def _tensors_of(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, QTensor):
-        return [part for part in (result.data, result.scales, result.global_scale) if isinstance(part, torch.Tensor)]
-    return result if isinstance(result, list) else [result]
+def _new_tensors(result: Any, given: list[torch.Tensor]) -> list[torch.Tensor]:
+    """An operator may not return an argument, so the global scale that `convert` shares, which is last, is left out."""
+    if not isinstance(result, QTensor):
+        return result if isinstance(result, list) else [result]
+    parts = result.data, result.scales, result.global_scale
+    return [part for part in parts if isinstance(part, torch.Tensor) and all(part is not other for other in given)]
 
 
 def _run(function: Callable[..., Any], tensors: list[torch.Tensor], arguments: str) -> list[torch.Tensor]:
-    return _tensors_of(function(**_unflatten(tensors, arguments)))
+    return _new_tensors(function(**_unflatten(tensors, arguments)), tensors)
 
 
 def _run_out(
@@ -141,7 +150,7 @@ def _fake(
         bound = inspect.signature(function).bind(**_unflatten(tensors, arguments))
         bound.apply_defaults()
         del bound.arguments["out"]
-        return _tensors_of(new_result(**bound.arguments))
+        return _new_tensors(new_result(**bound.arguments), tensors)
     finally:
         faking.active = False
 
