@@ -2,6 +2,8 @@
 
 #include <tvm/ffi/container/array.h>
 
+#include <bit>
+
 #include "format/formats.hpp"
 #include "format/scale_layout.hpp"
 #include "plan/validate.hpp"
@@ -112,15 +114,16 @@ ffi::Any format_sizes(Reader& /*in*/) {
   return list;
 }
 
-/// (data, scales, global scale, tag, then a DLPack table and a Python object for each tensor) -> a HeldView, and K
+/// (data, scales, global scale, tag, then for each tensor the addresses of its DLPack table and itself) -> a HeldView
 ffi::Any view_qtensor(Reader& in) {
   const QuantizedView view = in.qtensor({});
   const auto held = ffi::make_object<HeldView>(view, in.call.device());
+  const auto next_address = [&] { return std::bit_cast<void*>(in.next().cast<std::intptr_t>()); };
   while (!in.done()) {
-    const auto* table = static_cast<const DLPackExchangeAPI*>(in.next().cast<void*>());
-    held->watch(table, in.next().cast<void*>());
+    const auto* table = static_cast<const DLPackExchangeAPI*>(next_address());
+    held->watch(table, next_address());
   }
-  return ffi::Array<ffi::Any>{ffi::ObjectRef(held), view.shape.cols};
+  return ffi::ObjectRef(held);
 }
 
 /// (HeldView or None, ...) -> whether any is missing, or has a tensor that has been moved or reshaped

@@ -50,19 +50,16 @@ class QTensor:
     _view: Any = field(init=False)
 
     def __post_init__(self) -> None:
-        if is_traced():  # it is checked, and gets its view, when the library first needs one
-            k = self.data.shape[-1] * 8 // code_bits(self.format, self.packed)
-            object.__setattr__(self, "shape", (*self.data.shape[:-1], k))
-            object.__setattr__(self, "_view", None)
-            return
+        # One that is traced is checked, and gets its view, when the library first needs one.
+        object.__setattr__(self, "_view", None if is_traced() else self._checked_view())
+        *rows, row_bytes = self.data.shape
+        object.__setattr__(self, "shape", (*rows, row_bytes * 8 // code_bits(self.format, self.packed)))
+
+    def _checked_view(self) -> Any:
         tag = tag_of(self.format, self.scale_layout, self.block, self.packed)
         scales = (export_optional if self.format == "fp8" else export)("scales", self.scales)
-        arrays = export("data", self.data), scales
-        global_scale = export_factor("global_scale", self.global_scale)
-        watched = [pointer for part in (*arrays, global_scale) for pointer in _watch(part)]
-        view, k = _view_qtensor(*arrays, global_scale, tag, *watched)
-        object.__setattr__(self, "shape", (*self.data.shape[:-1], k))
-        object.__setattr__(self, "_view", view)
+        parts = export("data", self.data), scales, export_factor("global_scale", self.global_scale)
+        return _view_qtensor(*parts, tag, *_watch(parts[0]), *_watch(parts[1]), *_watch(parts[2]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QTensor, (
@@ -107,11 +104,11 @@ def views_of(operands: Sequence[Any]) -> list[Any]:
     return [q._view for q in operands]
 
 
-def _watch(part: Any) -> tuple[c_void_p, ...]:
+def _watch(part: Any) -> tuple[int, ...]:
     """What lets the library ask where a PyTorch tensor is. NumPy does not move an array that others refer to."""
     if not is_array(part):
         return ()
-    return c_void_p(_capsule_pointer(type(part).__dlpack_c_exchange_api__, b"dlpack_exchange_api")), c_void_p(id(part))
+    return _capsule_pointer(type(part).__dlpack_c_exchange_api__, b"dlpack_exchange_api"), id(part)
 
 
 def refuse_operand(argument: str, value: object) -> TypeError:
