@@ -257,6 +257,7 @@ BAD_CALLS = [
     (lambda t: {"out": t.poisoned(7, 6)}, ValueError, "out has shape (7, 6); expected (8, 6)"),
     (lambda t: {"bias": t.poisoned(2, 6)}, ValueError, "bias has shape (2, 6); expected (6,) or (3, 6)"),
     (lambda t: {"alpha": t.poisoned(2, 1)}, ValueError, "alpha has shape (2, 1)"),
+    (lambda t: {"alpha": t.poisoned(3)}, ValueError, "alpha has shape (3,); expected () or (3, 1)"),
     (lambda t: {"row_scale": t.poisoned(3, 8)}, ValueError, "row_scale has shape (3, 8); expected (8,)"),
 ]
 

@@ -207,6 +207,7 @@ BAD_CALLS = [
     (lambda c: {"topk_ids": c["topk_ids"][:4]}, ValueError, "topk_ids has shape (4, 2); expected (5, 2)"),
     (lambda c: {"topk_ids": c["topk_ids"][:, 0]}, ValueError, "topk_ids has shape (5,); expected (5,) and then"),
     (lambda c: {"topk_ids": c["topk_ids"].T.contiguous().T}, ValueError, "topk_ids has a stride of 5 along its rows"),
+    (lambda c: {"topk_ids": c["topk_ids"].as_strided((5, 2), (1, 1))}, ValueError, "a stride of 1 between tokens"),
     (lambda c: {"topk_weights": c["topk_ids"]}, TypeError, "topk_weights has dtype int64"),
     (
         lambda c: {key: c[key][:4] for key in ("topk_ids", "topk_weights")},

@@ -89,7 +89,7 @@ typedef struct {
 typedef struct {
   const void* data;
   int32_t is_int64; /* or else int32 */
-  int64_t stride;   /* 1 if they are adjacent */
+  int64_t stride;   /* from one row's to the next: 1 for adjacent positions, top_k for ids */
 } bs_indices;
 
 typedef struct {

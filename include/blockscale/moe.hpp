@@ -36,7 +36,7 @@ struct MoeLayer {
   DenseView x = {};             ///< [T, H], in FP16 or BF16, and on the CPU also FP32.
   QuantizedView gate_up = {};   ///< [E, 2 * I, H].
   QuantizedView down = {};      ///< [E, H, I].
-  IndexView topk_ids = {};      ///< [T, top_k]. A token's ids are adjacent.
+  IndexView topk_ids = {};      ///< [T, top_k]. A token's ids are adjacent, so with no gaps the stride is top_k.
   DenseView topk_weights = {};  ///< [T, top_k], in any type.
   DenseOutput out = {};         ///< [T, H], in any type.
   Activation activation = Activation::swiglu;

@@ -138,6 +138,7 @@ Factor Call::factor(const Argument& argument, ffi::AnyView value, const Shape& o
   if (last > 1 || !rows_fit || !batches_fit) {
     if (of.rows == 1 && of.batches == 1)
       refuse(argument, " has shape ", values.shape_text(), "; expected (): one value");
+    if (of.rows == 1) refuse(argument, " has shape ", values.shape_text(), "; expected () or (", of.batches, ", 1)");
     refuse(argument, " has shape ", values.shape_text(), "; expected (), (", of.rows, ",), (", of.batches, ", 1) or (",
            of.batches, ", ", of.rows, ")");
   }

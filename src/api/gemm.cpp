@@ -7,12 +7,16 @@
 #include "plan/validate_quantize.hpp"
 
 namespace blockscale {
+namespace {
 
+/// What is left to do for a quantized result that has no elements.
 std::optional<CopyGlobalScale> scale_of_empty_result(const Group& group) {
   const std::optional<QuantizedResult>& result = group.quantized_out;
   if (!result || !plan::is_empty(result->out.shape)) return std::nullopt;
   return CopyGlobalScale{result->given, result->out, result->global_scale == GlobalScaleMode::inverse};
 }
+
+}  // namespace
 
 GroupedGemm::GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options)
     : device_(device), options_(options) {

@@ -7,9 +7,6 @@
 
 namespace blockscale {
 
-/// What is left to do for a quantized result that has no elements.
-std::optional<CopyGlobalScale> scale_of_empty_result(const Group& group);
-
 class GroupedGemm {
  public:
   GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options);

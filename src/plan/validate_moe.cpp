@@ -34,6 +34,9 @@ void validate_slots(const MoeLayer& layer) {
   const IndexView& ids = layer.topk_ids;
   validate_pointer({"topk_ids"}, ids.data, ids.is_int64 ? sizeof(std::int64_t) : sizeof(std::int32_t),
                    !is_empty(choices));
+  if (choices.rows > 1 && ids.stride > 0 && ids.stride < choices.cols) {  // such as IndexView's default of 1
+    refuse("topk_ids has a stride of ", ids.stride, " between tokens; expected at least top_k = ", choices.cols);
+  }
   const std::int64_t slots = choices.rows * choices.cols;
   const std::int64_t widest = std::max({layer.gate_up.shape.rows, layer.x.shape.cols, std::int64_t{1}});
   if (const std::int64_t most = std::min(kMaxExtent, kMaxElements / widest); slots > most) {

@@ -111,9 +111,11 @@ TEST_F(Mixture, RefusesBadLayers) {
   };
   expect_spoiled([](MoeLayer&) {}, "workspace has 0 bytes");
   expect_spoiled([](MoeLayer& l) { l.topk_ids.data = nullptr; }, "topk_ids is null");
+  expect_spoiled([](MoeLayer& l) { l.topk_ids = {l.topk_ids.data}; }, "topk_ids has a stride of 1 between tokens");
   expect_spoiled([](MoeLayer& l) { l.activation = static_cast<Activation>(l.x.shape.rows); }, "activation is 4");
   expect_spoiled([](MoeLayer& l) { l.x.shape.batches = 2; }, "x has shape (2, 4, 32); expected (4, 32)");
-  expect_spoiled([](MoeLayer& l) { l.topk_weights.shape.cols = 1 << 29; }, "topk_ids has 2147483648 items");
+  expect_spoiled([](MoeLayer& l) { l.topk_ids.stride = l.topk_weights.shape.cols = 1 << 29; },
+                 "topk_ids has 2147483648 items");
 }
 
 }  // namespace
