@@ -62,7 +62,7 @@ def call(name: str, values: tuple[Any, ...]) -> Any:
     out = others.pop("out")
     (tensors, arguments), (outputs, form) = flatten(**others), flatten(out=out)
     if any(isinstance(array, np.ndarray) for array in tensors + outputs):  # no operator takes one: break the graph
-        return torch.compiler.disable(function)(**others, out=out)
+        return torch.compiler.disable(function)(**others, out=out)  # type: ignore[no-untyped-call]
     if out is not None:
         getattr(torch.ops.blockscale, name + "_out")(tensors, arguments, outputs, form)
         return out
