@@ -47,12 +47,12 @@ add_library(blockscale_objects OBJECT
   src/cpu/reference_gemm.cpp
   src/cpu/tiles.cpp
   src/plan/backend.cpp
-  src/plan/narrow_plan.cpp
   src/plan/passes.cpp
   src/plan/prepared.cpp
   src/plan/route.cpp
   src/plan/routed_plan.cpp
   src/plan/schedule.cpp
+  src/plan/sm80_plan.cpp
   src/plan/sm90_plan.cpp
   src/plan/sm90_routed.cpp
   src/plan/validate.cpp
@@ -89,15 +89,26 @@ if(blockscale_archs)
     set(${kernel}_kernels ${instances} PARENT_SCOPE)
   endfunction()
   set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16 fp8_plain)
-  blockscale_instances(narrow ${schemes})
-  blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_blocks fp8_row_blocks)
-  set_source_files_properties(${portable_kernels} ${narrow_kernels} PROPERTIES
-    COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90")
-  set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-  # Not the narrow kernel: for one-byte weights and over 8 tokens, it spills a little so that two blocks fit.
-  set_property(SOURCE ${portable_kernels} ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
-  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm90_kernels} ${narrow_kernels}
-    src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/narrow/launch.cpp src/cuda/sm90/launch.cpp)
+  blockscale_instances(sm80 ${schemes})
+  set_source_files_properties(${portable_kernels} ${sm80_kernels} PROPERTIES
+    COMPILE_OPTIONS "${blockscale_portable_code}")
+  set(has_sm90 0)
+  if(90 IN_LIST blockscale_archs AND NOT BLOCKSCALE_AMPERE_CODE)
+    set(has_sm90 1)
+    blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_blocks fp8_row_blocks)
+    set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+    # Only these are held to it. The others are bound to the registers that let several blocks fit, on every target.
+    set_property(SOURCE ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+    target_sources(blockscale_objects PRIVATE ${sm90_kernels} src/cuda/sm90/launch.cpp)
+  endif()
+  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm80_kernels}
+    src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/sm80/launch.cpp)
+  set(majors 0)
+  foreach(arch IN LISTS blockscale_archs)
+    math(EXPR majors "${majors} | (1 << (${arch} / 10))")
+  endforeach()
+  set_property(SOURCE src/cuda/common/runtime.cpp src/cuda/gemm.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS BLOCKSCALE_BUILT_MAJORS=${majors} BLOCKSCALE_HAS_SM90=${has_sm90})
   # CMake 3.25 silently drops CUDA_STANDARD 20.
   target_compile_options(blockscale_objects PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-fmad=false>")

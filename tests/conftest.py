@@ -40,18 +40,18 @@ def available(backend):
     return pytest.skip(f"{backend} needs a GPU that this machine lacks, or is not in this build")
 
 
-@pytest.fixture(scope="session", params=["reference", "cpu", "sm90"])
+@pytest.fixture(scope="session", params=["reference", "cpu", "sm90", "sm80"])
 def target(request):
     return available(request.param)
 
 
-@pytest.fixture(scope="session", params=["cpu", "sm90"])
+@pytest.fixture(scope="session", params=["cpu", "sm90", "sm80"])
 def place(request):
-    """Each device once: for quantizers, and for products too large for the reference back end."""
+    """For quantizers, and for products too large for the reference back end."""
     return available(request.param)
 
 
-@pytest.fixture(scope="session", params=["sm90"])
+@pytest.fixture(scope="session", params=["sm90", "sm80"])
 def gpu(request):
     return available(request.param)
 

@@ -111,7 +111,7 @@ PAIRS = [
 """A pair for each loop that a GPU has compiled, with every size of code on each side."""
 
 ROUTES = {"narrow8": (5, 203, 416), "narrow16": (13, 203, 416), "wide": (70, 203, 416), "cut": (24, 130, 4128)}
-"""(M, N, K) for each path on a GPU: the narrow kernel's two variants, the wide kernel, and that with K cut."""
+"""(M, N, K) for each path on a GPU: the narrow kernel's two variants, the wide or tiled kernel, and K cut."""
 
 
 def is_legal(k, *kinds):

@@ -1,5 +1,6 @@
 """Products hold their error bound for every pair of kinds, at any shape."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -42,12 +43,17 @@ def test_each_route_in_both_layouts(target, kinds, shape):
 
 
 def test_the_routes_reach_the_kernels_they_are_named_for(gpu):
+    explain = partial(bs.explain_gemm, backend=gpu.backend)
     for kinds in MAIN_PAIRS[:-1]:
-        plans = {name: bs.explain_gemm(*gpu.pair(kinds, shape)) for name, shape in ROUTES.items()}
+        plans = {name: explain(*gpu.pair(kinds, shape)) for name, shape in ROUTES.items()}
         assert all("narrow kernel" in plans[name] for name in ("narrow8", "narrow16"))
-        assert all("wide kernel" in plans[name] for name in ("wide", "cut"))
-        assert "K cut" in plans["cut"]
-    assert "generic kernel" in bs.explain_gemm(*gpu.pair(MAIN_PAIRS[-1], ROUTES["wide"]))
+        if gpu.backend == "sm90":
+            assert all("wide kernel" in plans[name] for name in ("wide", "cut"))
+            assert "K cut" in plans["cut"]
+        else:
+            assert "tiled kernel" in plans["wide"]
+            assert "narrow kernel" in plans["cut"]
+    assert "generic kernel" in explain(*gpu.pair(MAIN_PAIRS[-1], ROUTES["wide"]))
 
 
 @each("kinds", PAIRS)

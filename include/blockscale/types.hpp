@@ -53,7 +53,8 @@ enum class Backend : std::int32_t {
   automatic,  ///< The fastest that runs on the call's device.
   reference,  ///< Plain loops on the CPU.
   cpu,
-  sm90,
+  sm90,  ///< Hopper GPUs.
+  sm80,  ///< Any GPU from Ampere on.
 };
 
 /// `batches` matrices of `rows` by `cols` elements. Blocks of scales run along a row.

@@ -55,7 +55,8 @@ std::optional<plan::Passes> GroupedGemm::quantizing_pass(std::span<const Group> 
 }
 
 plan::Passes GroupedGemm::passes_of(std::span<const Group> groups) const {
-  if (backend_ == Backend::sm90) return plan::plan_passes(single_products(groups), options_);
+  if (plan::runs_on_gpu(backend_))
+    return plan::plan_passes(single_products(groups), backend_, hardware_of(device_), options_);
   plan::Passes passes;
   passes.products = single_products(groups);
   return passes;
@@ -72,7 +73,7 @@ void GroupedGemm::run(const Context& context) const {
 
 void GroupedGemm::launch(const plan::Passes& passes, const Context& context) const {
   if (passes.products.empty()) return;
-  if (backend_ == Backend::sm90) {
+  if (plan::runs_on_gpu(backend_)) {
     cuda::gemm(passes, context, options_);
   } else if (backend_ == Backend::cpu) {
     cpu::gemm(passes.products, options_);
@@ -83,8 +84,8 @@ void GroupedGemm::launch(const plan::Passes& passes, const Context& context) con
 
 std::string GroupedGemm::explain() const {
   const std::string first = staging_ ? staging_->explain() : "";
-  if (backend_ == Backend::sm90)
-    return first + plan::describe(passes_, cuda::hardware_with_clusters(device_), options_);
+  if (plan::runs_on_gpu(backend_))
+    return first + plan::describe(passes_, backend_, cuda::hardware_with_clusters(device_), options_);
   const bool vectors = backend_ == Backend::cpu && cpu::has_avx2();
   return concat(first, name(backend_), ": ", vectors ? "AVX2" : "plain loops", " on ", cpu::thread_count(),
                 " threads\n");

@@ -51,12 +51,12 @@ RoutedProduct routed_product(Group group, const Routing& routing) {
 }
 
 std::size_t routed_workspace(const RoutedProduct& routed, Backend backend, const GemmOptions& options) {
-  return backend == Backend::sm90 ? plan::plan_routed(routed, options).workspace_bytes : 0;
+  return plan::runs_on_gpu(backend) ? plan::plan_routed(routed, backend, options).workspace_bytes : 0;
 }
 
 void run_routed(const RoutedProduct& routed, Backend backend, const GemmOptions& options, const Context& context) {
-  if (backend == Backend::sm90) {
-    cuda::routed_gemm(plan::plan_routed(routed, options), context);
+  if (plan::runs_on_gpu(backend)) {
+    cuda::routed_gemm(plan::plan_routed(routed, backend, options), context);
   } else {
     cpu::routed_gemm(routed, backend, options);
   }

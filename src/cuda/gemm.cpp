@@ -1,9 +1,10 @@
 // Runs each pass of a product on the kernel that its route names.
+#include "cuda/built.hpp"
 #include "cuda/common/expand.hpp"
 #include "cuda/common/generic.hpp"
 #include "cuda/common/runtime.hpp"
 #include "cuda/cuda.hpp"
-#include "cuda/narrow/narrow.hpp"
+#include "cuda/sm80/sm80.hpp"
 #include "cuda/sm90/sm90.hpp"
 
 namespace blockscale::cuda {
@@ -24,9 +25,9 @@ void gemm(const plan::Passes& passes, const Context& context, const GemmOptions&
     const std::span<const Product> products = passes.products_of(pass);
     if (pass.route.expands) expand(products, pass.route, expanded, stream);
     if (pass.route.kernel == plan::Kernel::wide) {
-      sm90::launch(products, pass.route, expanded, scope.hardware(), options, stream);
-    } else if (pass.route.kernel == plan::Kernel::narrow) {
-      narrow::launch(products, pass.route, expanded, passes.quantizing, scope.hardware(), stream);
+      if constexpr (kHasSm90) sm90::launch(products, pass.route, expanded, scope.hardware(), options, stream);
+    } else if (pass.route.kernel != plan::Kernel::generic) {
+      sm80::launch(products, pass.route, expanded, passes.quantizing, scope.hardware(), stream);
     } else {
       for (const Product& product : products) launch_generic({product, Experts::none()}, product.a.rows, stream);
     }
@@ -39,9 +40,9 @@ void routed_gemm(const plan::RoutedPlan& plan, const Context& context) {
   std::byte* const expanded = place_of_expansion(context, plan.workspace_bytes);
   if (plan.route.expands) expand(plan, expanded, stream);
   if (plan.route.kernel == plan::Kernel::wide) {
-    sm90::launch(plan, expanded, scope.hardware(), stream);
-  } else if (plan.route.kernel == plan::Kernel::narrow) {
-    narrow::launch(plan, expanded, scope.hardware(), stream);
+    if constexpr (kHasSm90) sm90::launch(plan, expanded, scope.hardware(), stream);
+  } else if (plan.route.kernel != plan::Kernel::generic) {
+    sm80::launch(plan, expanded, scope.hardware(), stream);
   } else {
     launch_generic(plan.routed, plan.expected_rows, stream);
   }

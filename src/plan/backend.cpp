@@ -9,17 +9,20 @@ namespace blockscale::plan {
 
 std::span<const Backend> backends_for(const Hardware& hardware) {
   static constexpr std::array kOnCpu{Backend::cpu, Backend::reference};
-  static constexpr std::array kOnHopper{Backend::sm90};
+  static constexpr std::array kOnHopper{Backend::sm90, Backend::sm80};
   if (hardware.device == kCpu) return kOnCpu;
-  if (hardware.compute_capability == 90) return kOnHopper;
-  return {};
+  if (hardware.compute_capability < 80 || !hardware.has_code) return {};
+  return std::span(kOnHopper).last(hardware.compute_capability == 90 && hardware.has_sm90_code ? 2 : 1);
 }
 
 Backend choose_backend(Backend requested, const Hardware& hardware) {
   const std::span<const Backend> usable = backends_for(hardware);
   if (usable.empty()) {
     refuse("device ", device_name(hardware.device), " has compute capability ", hardware.compute_capability / 10, '.',
-           hardware.compute_capability % 10, "; expected 9.0 (H100, H200), or else data on the CPU");
+           hardware.compute_capability % 10,
+           hardware.compute_capability < 80 ? "; expected 8.0 or later"
+                                            : "; expected a build with that target in BLOCKSCALE_CUDA_ARCHS",
+           ", or else data on the CPU");
   }
   if (requested == Backend::automatic) return usable.front();
   if (std::ranges::find(usable, requested) == usable.end()) {

@@ -16,9 +16,13 @@ struct Hardware {
   int multiprocessors = 0;
   /// By the size of a cluster: how many run at once, when a block fills a multiprocessor.
   std::array<int, kMaxCluster + 1> clusters = {};
+  bool has_code = true;  ///< Whether this build has any for it.
+  bool has_sm90_code = true;
 
   bool operator==(const Hardware&) const = default;
 };
+
+constexpr bool runs_on_gpu(Backend backend) { return backend == Backend::sm80 || backend == Backend::sm90; }
 
 /// The back ends that can run on the hardware, fastest first.
 std::span<const Backend> backends_for(const Hardware& hardware);

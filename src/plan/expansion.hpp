@@ -10,7 +10,7 @@ inline constexpr int kOctet = 8;     ///< Rows of a are expanded, and multiplied
 
 /// For the wide kernel, an expansion is [stage][octet][16 matrices][8 rows][8 values], padded with zeros, so that a
 /// stage of any run of octets is one copy. Values are in the order that the weights' decoders yield. Split tokens
-/// have two stages for each of the weights'. For the narrow kernel, it is row-major and in order.
+/// have two stages for each of the weights'. For the other kernels, it is row-major and in order.
 inline constexpr int kOctetBytes = kOctet * kStageK * 2;
 inline constexpr int kMatrixBytes = 128;
 

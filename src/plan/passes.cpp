@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "plan/narrow_plan.hpp"
 #include "plan/refuse.hpp"
+#include "plan/sm80_plan.hpp"
 #include "plan/sm90_plan.hpp"
 
 namespace blockscale::plan {
@@ -23,9 +23,15 @@ Product split_off(Product& product, std::int32_t rows) {
 
 }  // namespace
 
-Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
-  const bool narrow = std::ranges::all_of(products, [&](const Product& p) { return is_narrow(p, options); });
-  const auto route = [&](const Product& product) { return route_of(product, narrow); };
+Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
+                   const GemmOptions& options) {
+  const bool few =
+      std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
+  const bool narrow =
+      allows_narrow(options) && (few || (backend == Backend::sm80 && sm80::suits_narrow(products, hardware)));
+  const auto route = [kernels = Kernels{narrow, main_kernel(backend)}](const Product& product) {
+    return route_of(product, kernels);
+  };
   if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
 
   std::int64_t limit = kPaddingAllowance - kWorkspaceAlignment;
@@ -34,7 +40,6 @@ Passes plan_passes(std::vector<Product> products, const GemmOptions& options) {
   Passes result;
   std::int64_t used = 0;
   for (std::size_t i = 0; i < products.size(); ++i) {
-    // Only the wide kernel has rows enough to be split, and its route does not depend on their number.
     const Route way = route(products[i]);
     if (expanded_bytes(products[i].a, way) > limit) {
       Matrix band = products[i].a;
@@ -65,18 +70,19 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
   const auto has_route = [&](const Product& product) { return quantizing_route(product, options) == route; };
   if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;
   const Passes::Pass pass{*route, 0, products.size()};
-  const std::size_t bytes = products.size() * narrow::share_quantizing(products).bytes() + kWorkspaceAlignment;
+  const std::size_t bytes = products.size() * sm80::share_quantizing(products).bytes() + kWorkspaceAlignment;
   return Passes{std::move(products), {pass}, bytes, QuantizingInput{input, rule}};
 }
 
-std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options) {
+std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {
+  constexpr std::array kNames{"wide", "narrow", "tiled", "generic"};
   std::string text;
   for (const Passes::Pass& pass : passes.passes) {
     const Route& route = pass.route;
+    text += concat(name(backend), ": the ", kNames[static_cast<int>(route.kernel)], " kernel, ");
     text += route.kernel == Kernel::generic
-                ? "sm90: the generic kernel, in FP64\n"
-                : concat("sm90: the ", route.kernel == Kernel::wide ? "wide" : "narrow", " kernel, on ",
-                         describe(route.scheme), route.expands ? "; a is expanded first" : "",
+                ? "in FP64\n"
+                : concat("on ", describe(route.scheme), route.expands ? "; a is expanded first" : "",
                          route.splits ? "; FP16 is multiplied in two parts" : "", '\n');
     if (route.kernel == Kernel::wide) {
       sm90::for_each_launch(passes.products_of(pass), route, hardware, options, [&](auto launched, const auto& plan) {

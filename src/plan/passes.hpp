@@ -32,14 +32,15 @@ struct Passes {
 };
 
 /// No product has an empty output.
-Passes plan_passes(std::vector<Product> products, const GemmOptions& options);
+Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
+                   const GemmOptions& options);
 
-/// The same for one launch that also quantizes a, which is unquantized in each product. Nothing, if that is not
-/// possible.
+/// The same, on sm90, for one launch that also quantizes a, which is unquantized in each product. Nothing, if that is
+/// not possible.
 std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
                                            const GemmOptions& options);
 
 /// The kernels and tiles, as text for a person.
-std::string describe(const Passes& passes, const Hardware& hardware, const GemmOptions& options);
+std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options);
 
 }  // namespace blockscale::plan

@@ -20,42 +20,40 @@ Scheme scheme_of(const Matrix& a, const Matrix& b) {
   return b.bits == 8 ? Scheme::mxfp6_bytes_bf16 : Scheme::mxfp6_bf16;
 }
 
-/// The narrow kernel reads straight from memory, in the widest loads that a format allows.
+}  // namespace
+
 bool can_stream(const Matrix& x) {
   if (!rows_aligned(x.codes, x.tiled ? 0 : x.code_stride, x.bits == 6 ? 8 : 16)) return false;
   if (x.kind != Kind::nvfp4) return true;
   return (x.tiled || x.cols % 32 == 0) && rows_aligned(x.scales, x.interleaved ? 0 : x.scale_stride, 2);
 }
 
-}  // namespace
-
-bool is_narrow(const Product& product, const GemmOptions& options) {
-  return product.a.rows <= kNarrowTokens && options.expected_m <= kNarrowTokens && !options.batch_invariant &&
-         options.tile == TileHint{};
+bool allows_narrow(const GemmOptions& options) {
+  return options.expected_m <= kNarrowTokens && !options.batch_invariant && options.tile == TileHint{};
 }
 
-Route route_of(const Product& product, bool narrow) {
+Route route_of(const Product& product, Kernels kernels) {
   const Matrix& a = product.a;
   const Matrix& b = product.b;
   constexpr Route kGeneric{Kernel::generic, {}, false, false};
   const Scheme scheme = scheme_of(a, b);
-  narrow = narrow && can_stream(b);
+  const bool narrow = kernels.narrow && can_stream(b);
   if (a.cols == 0) return kGeneric;
   if (uses_fp8_cores(scheme)) {
-    return {narrow && can_stream(a) ? Kernel::narrow : Kernel::wide, scheme, false, false};
+    return {narrow && can_stream(a) ? Kernel::narrow : kernels.otherwise, scheme, false, false};
   }
   // A stage is summed before its FP32 scale is applied, and the range of an MX operand could overflow that sum.
   if (a.kind == Kind::fp8_block || (is_mx(a.kind) && b.kind == Kind::fp8_block)) return kGeneric;
   const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
-  if (narrow) return {Kernel::narrow, scheme, !is_dense(a.kind) || !can_stream(a), splits};
-  return {Kernel::wide, scheme, true, splits};
+  const Kernel kernel = narrow ? Kernel::narrow : kernels.otherwise;
+  return {kernel, scheme, kernel == Kernel::wide || !is_dense(a.kind) || !can_stream(a), splits};
 }
 
 std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options) {
-  if (!is_narrow(product, options)) return std::nullopt;
+  if (product.a.rows > kNarrowTokens || !allows_narrow(options)) return std::nullopt;
   Product quantized = product;
   quantized.a.kind = Kind::mxfp8;
-  Route route = route_of(quantized, true);
+  Route route = route_of(quantized, {true, Kernel::wide});
   route.expands = false;
   return route.kernel == Kernel::narrow ? std::optional(route) : std::nullopt;
 }

@@ -8,12 +8,13 @@ namespace blockscale::plan {
 enum class Kernel : std::uint8_t {
   wide,     ///< Tiles of up to 256 tokens, on wgmma.
   narrow,   ///< Streams the weights past a few tokens, on mma.sync.
+  tiled,    ///< The same for 64 tokens, where there is no wide kernel.
   generic,  ///< Any pair, in FP64.
 };
 
 inline constexpr int kNarrowTokens = 16;
 
-/// What the weights are, and what the tensor cores multiply. The wide and the narrow kernel are compiled for each.
+/// What the weights are, and what the tensor cores multiply. The kernels are compiled for each.
 enum class Scheme : std::uint8_t {
   nvfp4_f16,
   nvfp4_bf16,
@@ -60,11 +61,21 @@ struct Route {
   auto operator<=>(const Route&) const = default;
 };
 
-/// Whether the options and the product's size allow the narrow kernel.
-bool is_narrow(const Product& product, const GemmOptions& options);
+/// Whether the options allow the narrow kernel.
+bool allows_narrow(const GemmOptions& options);
 
-/// `narrow` says that every product of the call may use that kernel.
-Route route_of(const Product& product, bool narrow);
+/// Whether a kernel can read an operand straight from memory, in the widest loads that its format allows.
+bool can_stream(const Matrix& x);
+
+/// The kernels that a call's products may use, the generic one aside.
+struct Kernels {
+  bool narrow;
+  Kernel otherwise;  ///< Wide or tiled.
+};
+
+constexpr Kernel main_kernel(Backend backend) { return backend == Backend::sm90 ? Kernel::wide : Kernel::tiled; }
+
+Route route_of(const Product& product, Kernels kernels);
 
 /// The route on which the narrow kernel itself quantizes a to MXFP8, if it can.
 std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options);

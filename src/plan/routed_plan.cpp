@@ -1,6 +1,6 @@
 #include "plan/routed_plan.hpp"
 
-#include "plan/narrow_plan.hpp"
+#include "plan/sm80_plan.hpp"
 #include "plan/validate.hpp"
 
 namespace blockscale::plan {
@@ -13,25 +13,25 @@ std::int32_t expected_rows(const RoutedProduct& routed, const GemmOptions& optio
 }
 
 /// The narrow kernel gives the same results however many rows an expert turns out to have, only more slowly.
-Route shared_route(const RoutedProduct& routed, std::int32_t expected, const GemmOptions& options) {
-  const auto& [product, experts] = routed;
-  Product typical = product;
-  typical.a.rows = expected;
-  const std::int64_t most_blocks =
-      narrow::strips_of(routed, expected).most * ceil_div(product.b.rows, narrow::kTileRows);
-  const bool narrow = is_narrow(typical, options) && most_blocks <= kMaxExtent;
-  // If two neighbours are aligned alike, all experts are.
-  Route route = route_of(product, narrow);
-  if (route != route_of(part_of(product, experts, experts.count > 1 ? 1 : 0), narrow)) route = route_of(product, false);
-  route.expands |= experts.sources != nullptr && route.kernel == Kernel::narrow;
+Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t expected, const GemmOptions& options) {
+  const auto& [first, experts] = routed;
+  // If two neighbours are aligned, all experts are.
+  const Product second = part_of(first, experts, 1);
+  const std::int64_t most_blocks = sm80::most_strips(routed, kOctet) * ceil_div(first.b.rows, sm80::kTileRows);
+  GemmOptions hints = options;
+  hints.expected_m = expected;
+  Kernels kernels{allows_narrow(hints) && most_blocks <= kMaxExtent, main_kernel(backend)};
+  kernels.narrow &= route_of(second, kernels).kernel == Kernel::narrow;
+  Route route = route_of(first, kernels);
+  route.expands |= route_of(second, kernels).expands || (experts.sources != nullptr && route.kernel != Kernel::generic);
   return route;
 }
 
 }  // namespace
 
-RoutedPlan plan_routed(const RoutedProduct& routed, const GemmOptions& options) {
+RoutedPlan plan_routed(const RoutedProduct& routed, Backend backend, const GemmOptions& options) {
   const std::int32_t expected = expected_rows(routed, options);
-  RoutedPlan plan{routed, shared_route(routed, expected, options), expected, options.tile.tokens, 0};
+  RoutedPlan plan{routed, shared_route(routed, backend, expected, options), expected, options.tile.tokens, 0};
   if (const std::int64_t rows = std::int64_t{plan.expanded_rows_apart()} * routed.experts.count; rows > kMaxExtent) {
     refuse("a has ", rows, " rows in all, with each expert's rounded up to ", kOctet, "; expected at most ",
            kMaxExtent);

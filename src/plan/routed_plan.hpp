@@ -28,6 +28,6 @@ struct RoutedPlan {
 };
 
 /// There is an expert, and the output has rows and columns.
-RoutedPlan plan_routed(const RoutedProduct& routed, const GemmOptions& options);
+RoutedPlan plan_routed(const RoutedProduct& routed, Backend backend, const GemmOptions& options);
 
 }  // namespace blockscale::plan

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <string>
 
-#include "format/divisor.hpp"
 #include "plan/backend.hpp"
 #include "plan/expansion.hpp"
 #include "plan/schedule.hpp"
+#include "plan/tile_order.hpp"
 
 // The kernel computes the transpose of the output. It calls rows of b "weight rows" and rows of a "tokens".
 // For the FP8 schemes the operands are exchanged, names and all: a thread then has two rows of a, and needs only two
@@ -83,38 +83,6 @@ struct Problem {
   std::int32_t stages;
 
   bool operator==(const Problem&) const = default;
-};
-
-/// The order of a group's tiles. Those that run together should share rows of a as well as of b, so it takes 16 parts
-/// of a at a time, and runs through them for one part of b after another.
-struct TileOrder {
-  static constexpr unsigned kAtOnce = 16;
-
-  std::uint32_t a_parts;
-  std::uint32_t b_parts;
-  Divisor by_b_parts;
-  Divisor by_rest;
-
-  static constexpr TileOrder of(std::uint32_t a_parts, std::uint32_t b_parts) {
-    return {a_parts, b_parts, Divisor::of(b_parts), Divisor::of(std::max(a_parts % kAtOnce, 1U))};
-  }
-
-  struct Place {
-    unsigned a_part;
-    unsigned b_part;
-  };
-
-  [[nodiscard]] BLOCKSCALE_INLINE Place place_of(unsigned tile) const {
-    const unsigned rest = a_parts % kAtOnce;
-    const unsigned whole = a_parts - rest;
-    if (tile < whole * b_parts) {
-      const unsigned set = by_b_parts.divide(tile / kAtOnce);
-      return {set * kAtOnce + tile % kAtOnce, tile / kAtOnce - set * b_parts};
-    }
-    tile -= whole * b_parts;
-    const unsigned b_part = by_rest.divide(tile);
-    return {whole + tile - b_part * rest, b_part};
-  }
 };
 
 /// How one group is cut: into strips of tokens, and bands of kTileRows weight rows.

@@ -5,9 +5,9 @@
 #include <random>
 #include <set>
 
-#include "plan/narrow_plan.hpp"
 #include "plan/passes.hpp"
-#include "plan/sm90_plan.hpp"
+#include "plan/sm80_plan.hpp"
+#include "plan/sm90_routed.hpp"
 
 namespace blockscale::plan {
 namespace {
@@ -162,16 +162,17 @@ TEST(Plan, TheCacheTellsCallsApart) {
 
 TEST(Plan, MoreWarpsShareANarrowTileWhenTilesAreFew) {
   const auto warps = [](int groups, int n, int k) {
-    return narrow::warps_a_tile(std::vector(groups, product(Kind::bfloat16, Kind::nvfp4, 1, n, k)), gpu());
+    return sm80::block_of(std::vector(groups, product(Kind::bfloat16, Kind::nvfp4, 1, n, k)), Kernel::narrow, gpu())
+        .warps_a_tile;
   };
-  EXPECT_EQ(warps(1, 4096, 4096), narrow::kWarps);
+  EXPECT_EQ(warps(1, 4096, 4096), sm80::kNarrowWarps);
   EXPECT_EQ(warps(16, 4096, 7168), 1);
 }
 
 TEST(Plan, FewTokensOfSixteenBitsTakeOneLaunchOfTheNarrowKernel) {
   for (int b = 0; b <= static_cast<int>(Kind::fp8_block); ++b) {
     for (const Kind a : {Kind::bfloat16, Kind::float16}) {
-      const Passes passes = plan_passes({product(a, static_cast<Kind>(b), 16, 4096, 2880)}, {});
+      const Passes passes = plan_passes({product(a, static_cast<Kind>(b), 16, 4096, 2880)}, Backend::sm90, gpu(), {});
       EXPECT_EQ(passes.passes.at(0).route.kernel, Kernel::narrow);
       EXPECT_FALSE(passes.passes.at(0).route.expands);
       EXPECT_EQ(passes.workspace_bytes, 0U);
@@ -186,7 +187,7 @@ void expect_workspace_within_limit(const std::vector<Product>& products, std::si
     limit += std::int64_t{2} * each.a.rows * each.a.cols;
     rows += each.a.rows;
   }
-  const Passes passes = plan_passes(products, {});
+  const Passes passes = plan_passes(products, Backend::sm90, gpu(), {});
   EXPECT_LE(static_cast<std::int64_t>(passes.workspace_bytes), limit);
   EXPECT_EQ(passes.passes.size(), passes_expected);
   for (const Product& each : passes.products) rows -= each.a.rows;
@@ -209,6 +210,55 @@ TEST(Plan, ChoosesABackEndThatRuns) {
   EXPECT_THROW(choose_backend(Backend::cpu, h100), InvalidArgument);
   EXPECT_THROW(choose_backend(Backend::sm90, {}), InvalidArgument);
   EXPECT_THROW(choose_backend(Backend::automatic, {0, 75, 40}), InvalidArgument);
+  EXPECT_EQ(choose_backend(Backend::sm80, h100), Backend::sm80);
+  EXPECT_THROW(choose_backend(Backend::automatic, {0, 86, 84, {}, false}), InvalidArgument);
+}
+
+TEST(Plan, OtherGpusTakeThePortableKernels) {
+  // A100, RTX 4090, B200, RTX 5090 and DGX Spark
+  for (const auto& [capability, multiprocessors] : {std::pair{80, 108}, {89, 128}, {100, 148}, {120, 170}, {121, 48}}) {
+    const Hardware hardware{0, capability, multiprocessors};
+    ASSERT_EQ(choose_backend(Backend::automatic, hardware), Backend::sm80);
+    EXPECT_THROW(choose_backend(Backend::sm90, hardware), InvalidArgument);
+    const auto kernel = [&](int m, int n, const GemmOptions& options = {}) {
+      return plan_passes({product(Kind::bfloat16, Kind::nvfp4, m, n, 4096)}, Backend::sm80, hardware, options)
+          .passes.at(0)
+          .route.kernel;
+    };
+    EXPECT_EQ(kernel(16, 4096), Kernel::narrow);
+    EXPECT_EQ(kernel(32, 1024), Kernel::narrow);
+    EXPECT_EQ(kernel(512, 4096), Kernel::tiled);
+    EXPECT_EQ(kernel(1, 4096, {.batch_invariant = true}), Kernel::tiled);
+  }
+}
+
+/// Each piece has rows, fits a slot, and together they reach the expert's end.
+void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
+  const sm90::SchemeTraits traits = sm90::traits_of(scheme);
+  const sm90::Pieces pieces = sm90::pieces_of(rows, cut, scheme, traits.width_step);
+  const unsigned copied = rows.first + rows.count - sm90::first_copied_row(scheme, rows.first);
+  ASSERT_LT((pieces.count - 1) * pieces.rows, copied);
+  ASSERT_GE(pieces.count * pieces.rows, copied);
+  const unsigned width = uses_fp8_cores(scheme) ? cut.b_rows : pieces.rows;
+  ASSERT_EQ(width % traits.width_step, 0U);
+  ASSERT_LE(static_cast<int>(width), traits.widest);
+}
+
+TEST(Plan, EveryCutOfAnExpertCoversItsRows) {
+  Sizes sizes;
+  for (int i = 0; i < 2400; ++i) {
+    const auto scheme = static_cast<Scheme>(i % kSchemes);
+    const RoutedProduct routed{product(Kind::bfloat16, Kind::nvfp4, 1, sizes.up_to(20000), 128), Experts::none()};
+    const sm90::Cuts cuts =
+        sm90::cuts_of({routed, {Kernel::wide, scheme, false, false}, 1, i % 5 == 0 ? sizes.up_to(300) : 0, 0});
+    for (const sm90::Cut& cut : cuts.cuts) {
+      ASSERT_NO_FATAL_FAILURE(expect_sound({sizes.up_to(100), sizes.up_to(5000)}, cut, scheme)) << i;
+    }
+    for (const sm90::SharedLayout& layout : cuts.layouts) {
+      ASSERT_LE(layout.bytes(sm90::traits_of(scheme)) + sm90::kExpertTableBytes, sm90::kSharedBytes);
+      ASSERT_GE(std::min(layout.token_slots, layout.weight_slots), 2);
+    }
+  }
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ _TESTED_ON = {
     "cpu": "x86-64 processors with AVX2",
     "reference": "x86-64 processors",
     "sm90": "an NVIDIA H100",
+    "sm80": "an NVIDIA H100; no Ampere, Ada or Blackwell GPU",
 }
 
 

@@ -65,9 +65,17 @@ __device__ __forceinline__ __nv_bfloat162 bf16_power(int exponent) {
 
 /// The two E4M3 codes in half 0 or half 1 of a word. Written as a shift, the choice costs an instruction.
 __device__ __forceinline__ __half2 e4m3_pair(std::uint32_t word, int half = 0) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+  // Each code goes to the bottom of FP16's exponent. Only NaN's magnitude carries, into the exponent's top bit.
+  const std::uint32_t codes = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+  const std::uint32_t magnitudes = codes & 0x7F007F00U;
+  const std::uint32_t placed = (magnitudes | ((magnitudes + 0x01000100U) & 0x80008000U)) >> 1;
+  return __hmul2(bits_as<__half2>(placed | (codes & 0x80008000U)), __float2half2_rn(0x1p8F));
+#else
   std::array<std::uint16_t, 2> halves{};
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
   return __nv_cvt_fp8x2_to_halfraw2(halves[half], __NV_E4M3);
+#endif
 }
 
 /// Eight E2M1 codes as BF16, at 2^-126 of their values.

@@ -1,9 +1,21 @@
 // How a warp stores results, whatever their ending.
 #pragma once
 
+#include "cuda/common/ptx.cuh"
 #include "format/experts.hpp"
 
 namespace blockscale::cuda {
+
+/// A finished result, for the endings that are not plain: those have 16 bits.
+__device__ __forceinline__ std::uint16_t finish_16(const Epilogue& epilogue, float sum, const ColumnTerms& column,
+                                                   const RowTerms& row) {
+  return epilogue.dtype == DType::float16 ? epilogue.finish<Float16>(sum, column, row)
+                                          : epilogue.finish<BFloat16>(sum, column, row);
+}
+
+__device__ __forceinline__ RunPairs load_run_pairs(ptx::Shared from) {
+  return bits_as<RunPairs>(std::array{ptx::load_shared_16(from), ptx::load_shared_16(from + 16)});
+}
 
 /// The finished results of a row from column n on.
 struct FinishedRun {
@@ -34,8 +46,7 @@ __device__ __forceinline__ void store_columns(const Epilogue& epilogue, int m, i
     if (present) epilogue.store(m, first + lane, sum, column, row);
     return;
   }
-  const std::uint32_t own = epilogue.dtype == DType::float16 ? epilogue.finish<Float16>(sum, column, row)
-                                                             : epilogue.finish<BFloat16>(sum, column, row);
+  const std::uint32_t own = finish_16(epilogue, sum, column, row);
   const std::uint32_t pair = own | __shfl_down_sync(~0U, own, 1) << 16;
   FinishedRun run{{}, m, first + lane, present && lane % kRunLength == 0};
 #pragma unroll

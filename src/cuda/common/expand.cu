@@ -162,7 +162,7 @@ __device__ int lane_row(unsigned octet, int rows) {
   return row < rows ? row : -1;
 }
 
-/// The narrow kernel reads nothing before it waits, and may as well start to fetch its weights.
+/// The mma.sync kernel reads nothing before it waits, and may as well start to fetch its weights.
 __device__ unsigned start_task(const Form& form) {
   if (form.row_major) ptx::allow_next_kernel();
   return blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
@@ -216,8 +216,8 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
 }
 
 Form form_of(const plan::Route& route) {
-  const bool narrow = route.kernel == plan::Kernel::narrow;
-  return {plan::uses_fp16(route.scheme) || route.splits, route.splits && !narrow, narrow};
+  const bool wide = route.kernel == plan::Kernel::wide;
+  return {plan::uses_fp16(route.scheme) || route.splits, route.splits && wide, !wide};
 }
 
 bool is_aligned(const Matrix& a) { return rows_aligned(a.codes, a.code_stride, a.bits < 8 ? 8 : 16); }

@@ -8,6 +8,13 @@ namespace blockscale::cuda::ptx {
 
 using Shared = std::uint32_t;
 
+/// Hopper brought clusters, and with them dependent launch.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasClusters = false;
+#else
+inline constexpr bool kHasClusters = true;
+#endif
+
 __device__ __forceinline__ Shared shared_address(const void* pointer) {
   return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
@@ -70,8 +77,8 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
-__device__ __forceinline__ void clear_shared_16(Shared to) {
-  asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory");
+__device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
 /// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
@@ -133,8 +140,8 @@ __device__ __forceinline__ bool sync_threads_or(bool condition) {
 
 /// Without clusters, each block is one.
 __device__ __forceinline__ unsigned cluster_in_grid() {
-  unsigned index = 0;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  unsigned index = blockIdx.x;
+  if constexpr (kHasClusters) asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
 
@@ -222,11 +229,15 @@ __device__ __forceinline__ void load_widely(uint2& v, const void* from) {
   asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
 }
 
-// Dependent launch.
+// Dependent launch. Without it, a kernel starts only when the previous one has ended.
 
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
-__device__ __forceinline__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+__device__ __forceinline__ void allow_next_kernel() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
 
 // The registers of each thread of a warpgroup.
 

@@ -6,11 +6,12 @@
 #include <mutex>
 #include <vector>
 
+#include "cuda/built.hpp"
 #include "cuda/common/expand.hpp"
 #include "cuda/common/generic.hpp"
 #include "cuda/common/slots.hpp"
 #include "cuda/cuda.hpp"
-#include "cuda/narrow/narrow.hpp"
+#include "cuda/sm80/sm80.hpp"
 #include "cuda/sm90/sm90.hpp"
 #include "plan/refuse.hpp"
 
@@ -22,7 +23,10 @@ struct DeviceState {
   std::once_flag configured;
   plan::Hardware hardware;
   plan::Hardware with_clusters;
+  bool kernels_wait = false;  ///< Its code has the instruction that waits for the previous kernel.
 };
+
+thread_local const DeviceState* current_state = nullptr;
 
 DeviceState& state_of(int device) {
   static std::vector<DeviceState> states(device_count());
@@ -56,8 +60,13 @@ const Driver& driver() {
 
 struct Launch {
   Launch(const LaunchSize& size, cudaStream_t stream)
-      : config{dim3(size.blocks), dim3(size.threads),        static_cast<std::size_t>(size.shared_bytes), stream,
-               attributes.data(), size.cluster > 1 ? 2U : 1U} {
+      : config{dim3(size.blocks),
+               dim3(size.threads),
+               static_cast<std::size_t>(size.shared_bytes),
+               stream,
+               attributes.data(),
+               0} {
+    if (current_state->kernels_wait) config.numAttrs = size.cluster > 1 ? 2 : 1;
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
@@ -67,6 +76,14 @@ struct Launch {
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config;
 };
+
+/// That of the portable kernels on the current device.
+int ptx_version() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, sm80::kernel<plan::Scheme::nvfp4_f16>(false, plan::kOctet)),
+        "asking about a kernel");
+  return attributes.ptxVersion;
+}
 
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
@@ -83,8 +100,8 @@ void check(cudaError_t status, const char* doing) {
 }
 
 std::span<const Backend> built_backends() {
-  static constexpr std::array kBuilt{Backend::sm90};
-  return kBuilt;
+  static constexpr std::array kBuilt{Backend::sm90, Backend::sm80};
+  return std::span(kBuilt).last(kHasSm90 ? 2 : 1);
 }
 
 int device_count() {
@@ -106,6 +123,8 @@ plan::Hardware hardware(int device) {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
     const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
     state.hardware = {device, 10 * major + minor, attribute(cudaDevAttrMultiProcessorCount, device)};
+    state.hardware.has_code = has_code_for(major);
+    state.hardware.has_sm90_code = kHasSm90;
   });
   return state.hardware;
 }
@@ -118,15 +137,20 @@ DeviceScope::SavedContext::SavedContext() : restore_(driver().set_context) { dri
 
 DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters) {
   check(cudaSetDevice(device), "selecting the GPU");
+  current_state = &state_of(device);
   std::call_once(state_of(device).configured, [device] {
     check(load_quantizers(), "loading the quantizers");
     check(configure_expansion(), "loading the expansion kernel");
     check(load_generic(), "loading the generic kernel");
     check(load_slot_kernels(), "loading the kernels around the experts");
-    check(narrow::load_kernels(), "loading the narrow kernels");
-    check(sm90::configure_kernels(), "loading the wide kernels");
+    check(sm80::load_kernels(), "loading the mma.sync kernels");
+    state_of(device).kernels_wait = ptx_version() >= 90;
     plan::Hardware& full = state_of(device).with_clusters = cuda::hardware(device);
-    for (int size = 2; size <= plan::kMaxCluster; ++size) full.clusters[size] = sm90::resident_clusters(size);
+    if constexpr (kHasSm90) {
+      if (full.compute_capability != 90) return;
+      check(sm90::configure_kernels(), "loading the wide kernels");
+      for (int size = 2; size <= plan::kMaxCluster; ++size) full.clusters[size] = sm90::resident_clusters(size);
+    }
   });
 }
 

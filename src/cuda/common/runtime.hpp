@@ -52,7 +52,8 @@ struct LaunchSize {
 /// How many such clusters the current device runs at once.
 int resident_clusters(const void* kernel, const LaunchSize& size);
 
-/// Launches a kernel of one argument that may start before the stream's previous kernel has ended.
+/// Launches a kernel of one argument, in a DeviceScope. From Hopper on, it may start before the stream's previous
+/// kernel has ended.
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
 
 struct ByteMatrix {

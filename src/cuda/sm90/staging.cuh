@@ -72,8 +72,7 @@ class Staging {
       const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
       const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
       const ptx::Shared from = start_ + (present ? 2 * place(row, column) : 0);
-      const auto pairs = bits_as<RunPairs>(std::array{ptx::load_shared_16(from), ptx::load_shared_16(from + 16)});
-      store_run<1>(epilogue, {pairs, rows.first + row, columns.first + column, present});
+      store_run<1>(epilogue, {load_run_pairs(from), rows.first + row, columns.first + column, present});
     }
   }
 

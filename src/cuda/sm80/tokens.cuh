@@ -1,10 +1,10 @@
-// A warp's own two slots of tokens in shared memory, each one stage deep.
+// Two slots of tokens in shared memory, each one stage deep: a warp's own, or in the tiled form a block's.
 #pragma once
 
 #include "cuda/common/decoders.cuh"
-#include "cuda/narrow/work.cuh"
+#include "cuda/sm80/work.cuh"
 
-namespace blockscale::cuda::narrow {
+namespace blockscale::cuda::sm80 {
 
 /// Lanes copy adjacent pieces of 16 bytes, and each reads the pieces of its own run. Pieces are permuted within a row
 /// so that neither meets a conflict of banks. Rows past the last token hold junk, whose sums are not stored.
@@ -12,9 +12,11 @@ template <int Bits, int Octets>
 class TokenSlots {
  public:
   __device__ TokenSlots(const Work& work, int warp, ptx::Shared shared)
-      : stride_(work.group.token_stride), start_(shared + 2 * warp * kSlotBytes) {
+      : stride_(work.group.token_stride),
+        start_(shared + (kShared ? 0 : 2 * warp * kSlotBytes)),
+        aligned_(!kShared || Bits == 16 || work.group.aligned_tokens) {
     const unsigned lane = threadIdx.x % 32;
-    const unsigned row = lane / kPieces;
+    const unsigned row = threadIdx.x % kThreads / kPieces;
     from_ = ptx::opaque(work.values + row * stride_ + lane % kPieces * 16);
     rows_left_ = work.tokens.count - static_cast<int>(row);
     cols_left_ = work.group.product.a.cols - static_cast<int>(lane % kPieces) * (plan::kStageK / kPieces);
@@ -29,11 +31,13 @@ class TokenSlots {
     if (stage * plan::kStageK < cols_left_) {
 #pragma unroll
       for (int row = 0; row < kRows; row += kStep, from += kStep * stride_) {
-        if (row < rows_left_) ptx::copy_async_16(to + row * kRowBytes, from);
+        if (row >= rows_left_) continue;
+        aligned_ ? ptx::copy_async_16(to + row * kRowBytes, from)
+                 : ptx::store_shared_16(to + row * kRowBytes, load_item<uint4>(from));
       }
     } else {
 #pragma unroll 1
-      for (int row = 0; row < kRows; row += kStep) ptx::clear_shared_16(to + row * kRowBytes);
+      for (int row = 0; row < kRows; row += kStep) ptx::store_shared_16(to + row * kRowBytes, {});
     }
     __syncwarp();
   }
@@ -41,7 +45,7 @@ class TokenSlots {
   /// Waits for the slot that is being filled, and makes it the one to read.
   __device__ __forceinline__ void advance() {
     ptx::wait_for_copies();
-    __syncwarp();
+    kShared ? __syncthreads() : __syncwarp();
     slot_ ^= kSlotBytes;
   }
 
@@ -52,11 +56,13 @@ class TokenSlots {
 
  private:
   static constexpr int kRows = Octets * plan::kOctet;
+  static constexpr bool kShared = kRows == kTiledTokens;
+  static constexpr int kThreads = kShared ? 32 * kTiledWarps : 32;
   static constexpr int kRowBytes = plan::kStageK * Bits / 8;
   static constexpr int kSlotBytes = kRows * kRowBytes;
   static constexpr int kPieces = kRowBytes / 16;
   static constexpr int kRunPieces = kPieces / 4;
-  static constexpr int kStep = 32 / kPieces;
+  static constexpr int kStep = kThreads / kPieces;
 
   __device__ static unsigned place(unsigned row, unsigned piece) {
     return row * kRowBytes + (piece ^ row % 2 ^ piece / 8 * 2) * 16;
@@ -67,9 +73,10 @@ class TokenSlots {
   int rows_left_;
   int cols_left_;
   ptx::Shared start_;
+  bool aligned_;
   unsigned slot_ = 0;
   unsigned write_place_;
   unsigned read_place_;
 };
 
-}  // namespace blockscale::cuda::narrow
+}  // namespace blockscale::cuda::sm80

@@ -1,26 +1,38 @@
-// Which tokens and which weight rows a block of the narrow kernel has.
+// Which tokens and which weight rows a block has.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
-#include "cuda/narrow/narrow.hpp"
+#include "cuda/sm80/sm80.hpp"
 
-namespace blockscale::cuda::narrow {
+namespace blockscale::cuda::sm80 {
 
 struct Work {
   const GroupParams& group;
-  unsigned block;  ///< Among those that have the same tokens.
+  unsigned band;  ///< Of weight rows.
   int expert;
   Rows tokens;
   const std::uint8_t* values;  ///< Of the first token.
 };
 
+/// Of a token, if there are flags.
+__device__ __forceinline__ const std::uint8_t* flag_of(const Params& params, const Work& work, int token) {
+  return work.group.token_flags + work.expert * params.expanded_rows_apart + work.tokens.first + token;
+}
+
+template <int Tokens>
 __device__ __forceinline__ Work work_of_groups(const Params& params) {
   unsigned index = 0;
 #pragma unroll
   for (const std::uint32_t end : params.block_ends) index += blockIdx.x >= end ? 1 : 0;
   const GroupParams& group = params.groups[index];
   const unsigned copy = ptx::cluster_in_grid() & (params.copies - 1);
-  return {group, blockIdx.x - group.first_block, 0, {0, group.product.a.rows}, group.tokens + copy * params.token_step};
+  const auto [strip, band] = group.order.place_of(blockIdx.x - group.first_block);
+  const int first = static_cast<int>(strip) * Tokens;
+  return {group,
+          band,
+          0,
+          {first, min(Tokens, group.product.a.rows - first)},
+          group.tokens + copy * params.token_step + first * group.token_stride};
 }
 
 /// The experts' rows are cut into strips of `Tokens`, and there are blocks for as many strips as there can be.
@@ -29,7 +41,7 @@ template <int Tokens>
 __device__ __forceinline__ Work work_of_experts(const Params& params) {
   const GroupParams& group = params.groups[0];
   const Experts& experts = params.experts;
-  const unsigned strip = params.by_strip_blocks.divide(blockIdx.x);
+  const unsigned strip = group.order.by_b_parts.divide(blockIdx.x);
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int each = ceil_div(experts.count, 32);
   const auto rows_of = [&](int i) {
@@ -64,8 +76,8 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
   const auto found = [&](int value) { return __reduce_add_sync(~0U, lane == finder ? value : 0); };
   expert = found(expert);
   tokens = {found(tokens.first), found(tokens.count)};
-  return {group, blockIdx.x - strip * params.strip_blocks, expert, tokens,
+  return {group, blockIdx.x - strip * group.order.b_parts, expert, tokens,
           group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }
 
-}  // namespace blockscale::cuda::narrow
+}  // namespace blockscale::cuda::sm80

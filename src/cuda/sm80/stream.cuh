@@ -1,10 +1,10 @@
 // One warp's sums over its stages of a tile. A lane reads its weights straight from global memory.
 #pragma once
 
-#include "cuda/narrow/mma.cuh"
-#include "cuda/narrow/tokens.cuh"
+#include "cuda/sm80/mma.cuh"
+#include "cuda/sm80/tokens.cuh"
 
-namespace blockscale::cuda::narrow {
+namespace blockscale::cuda::sm80 {
 
 using plan::kOctet;
 using plan::kStageK;
@@ -15,10 +15,15 @@ using plan::Scheme;
 template <Scheme S, bool Splits, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
-  /// Hopper has FP8 tensor cores only for wgmma, so here FP8 tokens too are widened to FP16.
+  /// Ampere has no FP8 tensor cores, and Hopper has them only for wgmma, so FP8 tokens too are widened to FP16.
   static constexpr bool kFp8Tokens = plan::uses_fp8_cores(S);
   static constexpr int kBits = Decoder::kBits;
   static constexpr int kRows = kTileRows / 8;
+
+  static constexpr bool kTiled = Octets * kOctet == kTiledTokens;
+
+  /// 16-bit tokens are put in the decoders' order, or else the weights in theirs, whichever are fewer.
+  static constexpr bool kReordersWeights = !kFp8Tokens && Octets > kRows;
 
   /// With E4M3 weights, each stage is summed alone and then multiplied by its FP32 scales, if it has any.
   static constexpr bool kPromotes = S >= Scheme::e4m3_bf16;
@@ -33,6 +38,7 @@ class Stream {
         b_(work.group.product.b),
         token_rows_(work.tokens),
         token_scales_(part_of(a_, params.experts.a, work.expert).scales),
+        aligned_(!kTiled || work.group.aligned_weights),
         decoder_(b_.kind),
         tokens_(work, warp, shared),
         col_(static_cast<int>(threadIdx.x % 4) * kRun) {
@@ -110,20 +116,28 @@ class Stream {
     return std::int64_t{stage} * scale_step_ + (b_.interleaved ? Interleaved::offset(0U, block, 8U) : block);
   }
 
+  /// A run that is not whole has its first half twice.
+  __device__ __forceinline__ static Codes<kBits> load_unaligned(const std::uint8_t* from, bool whole) {
+    using Half = Codes<kBits / 2>;
+    return bits_as<Codes<kBits>>(std::array{load_item<Half>(from), load_item<Half>(from + (whole ? sizeof(Half) : 0))});
+  }
+
   /// Past the end of K the tokens are zeros, so there it may read any weights of the same row.
   [[nodiscard]] __device__ __forceinline__ Batch load(int stage, int first) const {
     using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
     const int cols = b_.cols - stage * kStageK;
     const unsigned col = col_ < cols ? col_ : 0;
-    const int piece_step = kBits == 8 && static_cast<int>(col) + kRun > cols ? 0 : sizeof(Piece);
+    const bool whole = static_cast<int>(col) + kRun <= cols;
+    const int piece_step = kBits == 8 && !whole ? 0 : sizeof(Piece);
     Batch loaded;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      const std::uint8_t* const from = codes_[first + i] + code_offset(stage, col);
       std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
 #pragma unroll
-      for (int j = 0; j < static_cast<int>(pieces.size()); ++j)
-        ptx::load_widely(pieces[j], codes_[first + i] + code_offset(stage, col) + j * piece_step);
-      loaded.codes[i] = bits_as<Codes<kBits>>(pieces);
+      for (int j = 0; j < static_cast<int>(pieces.size()) && aligned_; ++j)
+        ptx::load_widely(pieces[j], from + j * piece_step);
+      loaded.codes[i] = aligned_ ? bits_as<Codes<kBits>>(pieces) : load_unaligned(from, whole);
       loaded.scales[i] = Decoder::kBlank;
     }
     const auto load_scales = [&]<class Stored>(Stored) {
@@ -133,6 +147,12 @@ class Stream {
     };
     if (has_fp32_scales()) {
       load_scales(std::uint32_t{});
+    } else if (Decoder::kScaleBytes == 2 && !aligned_) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const std::uint8_t* const from = scales_[first + i] + scale_offset(stage, col);
+        loaded.scales[i] = from[0] | from[whole ? 1 : 0] << 8;
+      }
     } else if (Decoder::kScaleBytes != 0 && has_scales()) {
       load_scales(std::conditional_t<Decoder::kScaleBytes == 2, std::uint16_t, std::uint8_t>{});
     }
@@ -177,8 +197,9 @@ class Stream {
     }
   }
 
-  /// An eighth of the lane's run of an octet of tokens, in the decoders' order.
+  /// An eighth of the lane's run of an octet of tokens, in the order of `decode`.
   [[nodiscard]] __device__ __forceinline__ uint4 read_tokens(int octet, int eighth) const {
+    if constexpr (kReordersWeights) return tokens_.read(octet, eighth);
     if constexpr (!kFp8Tokens) return reorder(tokens_.read(octet, eighth));
     const uint4 codes = tokens_.read(octet, eighth / 2);
     return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
@@ -188,11 +209,13 @@ class Stream {
   template <bool Folds>
   [[nodiscard]] __device__ __forceinline__ uint4 decode(const Codes<kBits>& codes, const Decoder::Scale& scale,
                                                         int eighth) const {
+    uint4 values;
     if constexpr (Folds) {
-      return times(decoder_.place(codes, eighth), __hmul2(scale, decoder_.unplace()));
+      values = times(decoder_.place(codes, eighth), __hmul2(scale, decoder_.unplace()));
     } else {
-      return decoder_.decode(codes, scale, eighth);
+      values = decoder_.decode(codes, scale, eighth);
     }
+    return kReordersWeights ? reorder(values) : values;
   }
 
   template <bool Folds = false>
@@ -232,6 +255,7 @@ class Stream {
   const Matrix& b_;
   Rows token_rows_;
   const std::uint8_t* token_scales_;
+  bool aligned_;
   Decoder decoder_;
   TokenSlots<kFp8Tokens ? 8 : 16, Octets> tokens_;
   int col_;
@@ -242,4 +266,4 @@ class Stream {
   std::uint32_t strain_ = 0;
 };
 
-}  // namespace blockscale::cuda::narrow
+}  // namespace blockscale::cuda::sm80

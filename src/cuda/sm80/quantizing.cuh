@@ -3,10 +3,10 @@
 // write the same bytes, so none waits for another.
 #pragma once
 
-#include "cuda/narrow/rounding.cuh"
-#include "cuda/narrow/work.cuh"
+#include "cuda/sm80/rounding.cuh"
+#include "cuda/sm80/work.cuh"
 
-namespace blockscale::cuda::narrow {
+namespace blockscale::cuda::sm80 {
 
 /// All of a block's threads call it. Together they return a bit for each token that could not be rounded.
 __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, const Work& work) {
@@ -14,8 +14,8 @@ __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, c
   const Matrix& a = work.group.product.a;
   const unsigned row_runs = a.cols / kRunLength;
   const unsigned runs = a.rows * row_runs;
-  const unsigned threads = params.cluster * 32 * kWarps;
-  const unsigned thread = ptx::block_in_cluster() * 32 * kWarps + threadIdx.x;
+  const unsigned threads = params.cluster * 32 * kNarrowWarps;
+  const unsigned thread = ptx::block_in_cluster() * 32 * kNarrowWarps + threadIdx.x;
   auto* const values = const_cast<std::uint8_t*>(work.values);
   auto* const unfit_of_warp = reinterpret_cast<std::uint32_t*>(values + std::int64_t{runs} * sizeof(RunPairs));
 
@@ -59,4 +59,4 @@ __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, c
   return __ldcg(unfit_of_warp + threadIdx.x % (threads / 32));
 }
 
-}  // namespace blockscale::cuda::narrow
+}  // namespace blockscale::cuda::sm80

@@ -1,0 +1,8 @@
+// The build compiles this once for each scheme that has a loop of its own, so that the kernels build side by side.
+#include "cuda/sm80/kernel.cuh"
+
+namespace blockscale::cuda::sm80 {
+
+template const void* kernel<plan::Scheme::BLOCKSCALE_SCHEME>(bool splits, int tokens);
+
+}  // namespace blockscale::cuda::sm80
