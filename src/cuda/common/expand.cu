@@ -233,8 +233,8 @@ Source source_of(const Matrix& a, int rows, std::byte* to) {
 /// Nearly each task writes 2 KB of a workspace that exists, so 31 bits count them.
 template <class Arguments>
 void launch(void (*kernel)(Arguments), const Arguments& arguments, std::uint32_t tasks, cudaStream_t stream) {
-  launch_dependent(reinterpret_cast<const void*>(kernel), {static_cast<int>(ceil_div(tasks, kWarps)), 32 * kWarps, 0},
-                   &arguments, stream);
+  launch_dependent(reinterpret_cast<const void*>(kernel), {ceil_div(tasks, kWarps), 32 * kWarps, 0}, &arguments,
+                   stream);
 }
 
 }  // namespace

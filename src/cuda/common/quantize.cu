@@ -70,12 +70,13 @@ class HeldRuns {
     }
     if (is_aligned(source_, sizeof(uint4))) {
       each_valid(piece, [&](Words& words, unsigned at) {
-        for (std::size_t i = 0; i < words.size(); ++i) words[i] = __ldg(reinterpret_cast<const uint4*>(source(at)) + i);
+        for (std::size_t i = 0; i < words.size(); ++i)
+          words[i] = __ldca(reinterpret_cast<const uint4*>(source(at)) + i);
       });
     } else {
       each_valid(piece, [&](Words& words, unsigned at) {
         RunBits<In> bits;
-        for (int i = 0; i < kRunLength; ++i) bits[i] = __ldg(source(at) + i);
+        for (int i = 0; i < kRunLength; ++i) bits[i] = __ldca(source(at) + i);
         words = bits_as<Words>(bits);
       });
     }
@@ -128,6 +129,7 @@ class HeldRuns {
 
 // In every kernel, blockIdx.x goes over rows, y over the pieces of a row and z over batches.
 struct Launch {
+  Quantizer quantizer;
   int first_batch;
   int pieces;
 
@@ -135,8 +137,8 @@ struct Launch {
 };
 
 template <class In>
-__global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(const __grid_constant__ Quantizer quantizer,
-                                                                            Launch launch) {
+__global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(const __grid_constant__ Launch launch) {
+  const Quantizer& quantizer = launch.quantizer;
   follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   float amax = 0;
@@ -150,8 +152,8 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void find_tensor_amax(cons
 
 /// For blocks of one row. If each row has its own global scale, gridDim.y is 1.
 template <class In, class Rules>
-__global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const __grid_constant__ Quantizer quantizer,
-                                                                         Launch launch) {
+__global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const __grid_constant__ Launch launch) {
+  const Quantizer& quantizer = launch.quantizer;
   follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   int piece = quantizer.by_row() ? launch.pieces - 1 : blockIdx.y;
@@ -178,8 +180,8 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_rows(const _
 
 /// For blocks of 128 by 128, each of which is one piece of a thread block's rows.
 template <class In>
-__global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(const __grid_constant__ Quantizer quantizer,
-                                                                            Launch launch) {
+__global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(const __grid_constant__ Launch launch) {
+  const Quantizer& quantizer = launch.quantizer;
   follow_previous_kernel();
   HeldRuns<In> held(quantizer, launch.batch());
   const Fp8BlockRules rules(quantizer.options.rule, {});
@@ -193,7 +195,7 @@ __global__ __launch_bounds__(kThreads, kResident<In>) void quantize_squares(cons
   }
 }
 
-using Kernel = void (*)(Quantizer, Launch);
+using Kernel = void (*)(Launch);
 
 Kernel amax_kernel(DType dtype) {
   Kernel kernel = nullptr;
@@ -226,13 +228,11 @@ void launch(Kernel kernel, const Quantizer& quantizer, const RunExtent& extent, 
   const dim3 threads(along_row, kThreads / along_row);
   const int pieces = ceil_div(extent.runs, along_row * kHeldRuns);
   const auto batches = static_cast<int>(extent.batches);
-  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
-  dependent.val.programmaticStreamSerializationAllowed = 1;
   for (int first = 0; first < batches; first += kMostBlocks) {
     const dim3 grid(ceil_div(extent.rows, threads.y), quantizer.by_row() ? 1 : std::min(pieces, kMostBlocks),
                     std::min(batches - first, +kMostBlocks));
-    const cudaLaunchConfig_t config{grid, threads, 0, stream, &dependent, 1};
-    check(cudaLaunchKernelEx(&config, kernel, quantizer, Launch{first, pieces}), "launching the quantizer");
+    const Launch arguments{quantizer, first, pieces};
+    launch_dependent(reinterpret_cast<const void*>(kernel), {grid, threads, 0}, &arguments, stream);
   }
 }
 

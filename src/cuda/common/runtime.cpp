@@ -60,12 +60,7 @@ const Driver& driver() {
 
 struct Launch {
   Launch(const LaunchSize& size, cudaStream_t stream)
-      : config{dim3(size.blocks),
-               dim3(size.threads),
-               static_cast<std::size_t>(size.shared_bytes),
-               stream,
-               attributes.data(),
-               0} {
+      : config{size.blocks, size.threads, static_cast<std::size_t>(size.shared_bytes), stream, attributes.data(), 0} {
     if (current_state->kernels_wait) config.numAttrs = size.cluster > 1 ? 2 : 1;
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;

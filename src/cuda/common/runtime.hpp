@@ -43,8 +43,8 @@ class DeviceScope {
 cudaError_t load_quantizers();
 
 struct LaunchSize {
-  int blocks;
-  int threads;
+  dim3 blocks;
+  dim3 threads;
   int shared_bytes;
   int cluster = 1;
 };

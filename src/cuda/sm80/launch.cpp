@@ -53,8 +53,8 @@ std::int64_t describe_quantizing(std::span<const Product> products, const Quanti
 void run(Params& params, const plan::Route& route, const Block& block, std::int64_t blocks, cudaStream_t stream) {
   params.share_shift = std::countr_zero<unsigned>(block.warps_a_tile);
   launch_dependent(kernel_of(route.scheme, route.splits, block.tokens),
-                   {static_cast<int>(blocks), 32 * warps_in_block(block.tokens),
-                    shared_bytes(route.scheme, block.tokens), static_cast<int>(params.cluster)},
+                   {dim3(blocks), dim3(32 * warps_in_block(block.tokens)), shared_bytes(route.scheme, block.tokens),
+                    static_cast<int>(params.cluster)},
                    &params, stream);
 }
 

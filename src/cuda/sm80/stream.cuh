@@ -40,27 +40,37 @@ class Stream {
         token_scales_(part_of(a_, params.experts.a, work.expert).scales),
         aligned_(!kTiled || work.group.aligned_weights),
         decoder_(b_.kind),
-        tokens_(work, warp, shared),
-        col_(static_cast<int>(threadIdx.x % 4) * kRun) {
+        tokens_(work, warp, shared) {
+    const auto lane = static_cast<int>(threadIdx.x % 32);
+    // Past the end of K the tokens are zeros, so there a lane may read any weights of the same row.
+    const unsigned col = lane % 4 * kRun < b_.cols ? lane % 4 * kRun : 0;
+    last_stage_ = (b_.cols - 1 - col) / kStageK;
+    ends_whole_ = last_stage_ * kStageK + col + kRun <= static_cast<unsigned>(b_.cols);
     code_step_ = (b_.tiled ? Tiled::kRows : 1) * kStageK / 8 * kBits;
     scale_step_ = (b_.interleaved ? Interleaved::kRows : 1) * (b_.kind == Kind::nvfp4 ? 8 : 4);
+    const unsigned block = has_fp32_scales() ? 0 : col / kRun * Decoder::kScaleBytes;
+    // Each lane finds one row, and passes it on.
     const Matrix own = part_of(b_, params.experts.b, work.expert);
+    const unsigned row = work.group.product.epilogue.gate.row_of_b(min(first_row + lane, b_.rows - 1));
+    const auto from_lane = [](const std::uint8_t* start, int index, unsigned offset) {
+      const auto address = __shfl_sync(~0U, reinterpret_cast<std::uintptr_t>(start), index);
+      return ptx::opaque(bits_as<const std::uint8_t*>(address + offset));
+    };
+    const std::array starts{own.code_at(row, 0), own.scale_at(row, 0)};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int column = min(first_row + static_cast<int>(threadIdx.x % 32 / 4) + 8 * i, b_.rows - 1);
-      const int row = work.group.product.epilogue.gate.row_of_b(column);
-      codes_[i] = ptx::opaque(own.code_at(row, 0));
-      scales_[i] = ptx::opaque(own.scale_at(row, 0));
+      codes_[i] = from_lane(starts[0], lane / 4 + 8 * i, col * kBits / 8);
+      scales_[i] = from_lane(starts[1], lane / 4 + 8 * i, b_.interleaved ? Interleaved::offset(0U, block, 8U) : block);
     }
   }
 
   /// Asks L2 for a stage's weights. That is safe even while the kernel before this one still writes them.
-  __device__ __forceinline__ void prefetch(int stage) const {
-    if (stage * kStageK + col_ >= b_.cols) return;
+  __device__ __forceinline__ void prefetch(unsigned stage) const {
+    if (stage > last_stage_) return;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      ptx::prefetch(codes_[i] + code_offset(stage, col_));
-      if (has_scales()) ptx::prefetch(scales_[i] + scale_offset(stage, col_));
+      ptx::prefetch(codes_[i] + std::uint64_t{stage} * code_step_);
+      if (has_scales()) ptx::prefetch(scales_[i] + std::uint64_t{stage} * scale_step_);
     }
   }
 
@@ -74,14 +84,15 @@ class Stream {
     TokenScales token_scales = fetch_tokens(first);
 #pragma unroll 1
     for (int next = first + step; next < stages + step; next += step) {
+      const std::array current = batches;
+      // After the last stage it loads that again, since a condition would cost a second copy of every register.
+      if (kBatches == 1) batches[0] = load(next < stages ? next : next - step, 0);
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
-        const Batch current = batches[i];
-        if (kBatches == 1 && next < stages) batches[i] = load(next, i * kBatch);
-        add(current, current_scales, i * kBatch);
+        add(current[i], current_scales, i * kBatch);
         if (kBatches > 1 && next < stages) batches[i] = load(next, i * kBatch);
       }
     }
@@ -106,33 +117,22 @@ class Stream {
   [[nodiscard]] __device__ bool has_scales() const { return !kPromotes || b_.scales != nullptr; }
   [[nodiscard]] __device__ bool has_fp32_scales() const { return kPromotes && b_.kind == Kind::fp8_block; }
 
-  /// From the start of a row, for a column of a stage.
-  [[nodiscard]] __device__ std::int64_t code_offset(int stage, unsigned col) const {
-    return std::int64_t{stage} * code_step_ + col * kBits / 8;
-  }
-
-  [[nodiscard]] __device__ std::int64_t scale_offset(int stage, unsigned col) const {
-    const unsigned block = has_fp32_scales() ? 0 : col / kRun * Decoder::kScaleBytes;
-    return std::int64_t{stage} * scale_step_ + (b_.interleaved ? Interleaved::offset(0U, block, 8U) : block);
-  }
-
   /// A run that is not whole has its first half twice.
   __device__ __forceinline__ static Codes<kBits> load_unaligned(const std::uint8_t* from, bool whole) {
     using Half = Codes<kBits / 2>;
     return bits_as<Codes<kBits>>(std::array{load_item<Half>(from), load_item<Half>(from + (whole ? sizeof(Half) : 0))});
   }
 
-  /// Past the end of K the tokens are zeros, so there it may read any weights of the same row.
-  [[nodiscard]] __device__ __forceinline__ Batch load(int stage, int first) const {
+  [[nodiscard]] __device__ __forceinline__ Batch load(unsigned stage, int first) const {
     using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
-    const int cols = b_.cols - stage * kStageK;
-    const unsigned col = col_ < cols ? col_ : 0;
-    const bool whole = static_cast<int>(col) + kRun <= cols;
+    stage = min(stage, last_stage_);
+    const bool whole = stage < last_stage_ || ends_whole_;
+    const auto scale_at = [&](int i) { return scales_[first + i] + std::uint64_t{stage} * scale_step_; };
     const int piece_step = kBits == 8 && !whole ? 0 : sizeof(Piece);
     Batch loaded;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const std::uint8_t* const from = codes_[first + i] + code_offset(stage, col);
+      const std::uint8_t* const from = codes_[first + i] + std::uint64_t{stage} * code_step_;
       std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
 #pragma unroll
       for (int j = 0; j < static_cast<int>(pieces.size()) && aligned_; ++j)
@@ -142,15 +142,14 @@ class Stream {
     }
     const auto load_scales = [&]<class Stored>(Stored) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        loaded.scales[i] = *reinterpret_cast<const Stored*>(scales_[first + i] + scale_offset(stage, col));
+      for (int i = 0; i < kBatch; ++i) loaded.scales[i] = *reinterpret_cast<const Stored*>(scale_at(i));
     };
     if (has_fp32_scales()) {
       load_scales(std::uint32_t{});
     } else if (Decoder::kScaleBytes == 2 && !aligned_) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const std::uint8_t* const from = scales_[first + i] + scale_offset(stage, col);
+        const std::uint8_t* const from = scale_at(i);
         loaded.scales[i] = from[0] | from[whole ? 1 : 0] << 8;
       }
     } else if (Decoder::kScaleBytes != 0 && has_scales()) {
@@ -166,7 +165,8 @@ class Stream {
     const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
 #pragma unroll
     for (int t = 0; t < 2 * Octets && exist; ++t) {
-      const int row = token_rows_.first + min(t / 2 * kOctet + col_ / kRun * 2 + t % 2, token_rows_.count - 1);
+      const int row = token_rows_.first +
+                      min(t / 2 * kOctet + static_cast<int>(threadIdx.x % 4) * 2 + t % 2, token_rows_.count - 1);
       scales[t] =
           reinterpret_cast<const float*>(token_scales_ + (row >> (a_.shared_scales ? 7 : 0)) * a_.scale_stride)[stage];
     }
@@ -258,9 +258,10 @@ class Stream {
   bool aligned_;
   Decoder decoder_;
   TokenSlots<kFp8Tokens ? 8 : 16, Octets> tokens_;
-  int col_;
-  int code_step_;
-  int scale_step_;
+  unsigned last_stage_;  ///< That has the lane's run.
+  bool ends_whole_;      ///< Or else only the first half of it.
+  unsigned code_step_;
+  unsigned scale_step_;
   std::array<const std::uint8_t*, kRows> codes_;
   std::array<const std::uint8_t*, kRows> scales_;
   std::uint32_t strain_ = 0;

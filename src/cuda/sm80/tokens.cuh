@@ -21,7 +21,8 @@ class TokenSlots {
     rows_left_ = work.tokens.count - static_cast<int>(row);
     cols_left_ = work.group.product.a.cols - static_cast<int>(lane % kPieces) * (plan::kStageK / kPieces);
     write_place_ = place(row, lane % kPieces);
-    read_place_ = place(lane / 4, lane % 4 * kRunPieces);
+    read_place_ = __shfl_sync(~0U, place(lane / 4, lane % 4 * kRunPieces),
+                              static_cast<int>(lane));  // or it is found anew in each stage
   }
 
   /// Starts to fill the slot that is not being read. Past the end of K it writes zeros.

@@ -35,21 +35,22 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
           group.tokens + copy * params.token_step + first * group.token_stride};
 }
 
-/// The experts' rows are cut into strips of `Tokens`, and there are blocks for as many strips as there can be.
-/// Those past the last get no tokens. Each warp counts for itself, a lane taking some adjacent experts.
+struct ExpertRows {
+  int expert;
+  Rows rows;
+};
+
+/// The experts' rows are cut into strips of `Tokens`. A warp finds one of those, a lane taking some adjacent experts.
+/// It leaves `found` as it is if there are fewer.
 template <int Tokens>
-__device__ __forceinline__ Work work_of_experts(const Params& params) {
-  const GroupParams& group = params.groups[0];
-  const Experts& experts = params.experts;
-  const unsigned strip = group.order.by_b_parts.divide(blockIdx.x);
+__device__ __forceinline__ void find_strip(const Experts& experts, int all_rows, unsigned strip, ExpertRows& found) {
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int each = ceil_div(experts.count, 32);
   const auto rows_of = [&](int i) {
-    const Rows rows = experts.rows_of(min(lane * each + i, experts.count - 1), group.product.a.rows);
+    const Rows rows = experts.rows_of(min(lane * each + i, experts.count - 1), all_rows);
     return Rows{rows.first, lane * each + i < experts.count ? rows.count : 0};
   };
   const auto strips_of = [](Rows rows) { return (static_cast<unsigned>(rows.count) + Tokens - 1) / Tokens; };
-  ptx::wait_for_previous_kernel();
   unsigned own = 0;
 #pragma unroll 4
   for (int i = 0; i < each; ++i) own += strips_of(rows_of(i));
@@ -60,22 +61,33 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
     if (lane >= distance) end += before;
   }
   unsigned left = strip - (end - own);
-  int expert = 0;
-  Rows tokens{};
 #pragma unroll 4
   for (int i = 0; i < each; ++i) {
     const Rows rows = rows_of(i);
     if (left < strips_of(rows)) {
       const int skipped = static_cast<int>(left) * Tokens;
-      expert = lane * each + i;
-      tokens = {rows.first + skipped, min(rows.count - skipped, Tokens)};
+      found = {lane * each + i, {rows.first + skipped, min(rows.count - skipped, Tokens)}};
     }
     left -= strips_of(rows);
   }
-  const int finder = __ffs(static_cast<int>(__ballot_sync(~0U, tokens.count > 0))) - 1;
-  const auto found = [&](int value) { return __reduce_add_sync(~0U, lane == finder ? value : 0); };
-  expert = found(expert);
-  tokens = {found(tokens.first), found(tokens.count)};
+}
+
+/// There are blocks for as many strips as there can be, and those past the last get no tokens.
+template <int Tokens>
+__device__ __forceinline__ Work work_of_experts(const Params& params) {
+  __shared__ ExpertRows found;
+  const GroupParams& group = params.groups[0];
+  const unsigned strip = group.order.by_b_parts.divide(blockIdx.x);
+  if (threadIdx.x < 32) {
+    found = {};
+    __syncwarp();
+    ptx::wait_for_previous_kernel();
+    find_strip<Tokens>(params.experts, group.product.a.rows, strip, found);
+  }
+  __syncthreads();
+  const auto uniform = [](int value) { return __reduce_max_sync(~0U, value); };
+  const int expert = uniform(found.expert);
+  const Rows tokens{uniform(found.rows.first), uniform(found.rows.count)};
   return {group, blockIdx.x - strip * group.order.b_parts, expert, tokens,
           group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }

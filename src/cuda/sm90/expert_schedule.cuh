@@ -30,14 +30,16 @@ class ExpertSchedule {
     __syncthreads();
     auto* const all = shared_at<Pieces>(kTermPlace);
     const Pieces pieces = pieces_of(rows, params_.cuts.cuts[choice().cut], S, kWidthStep);
-    if (own < params_.expert_count) all[own] = pieces;
+    if (own < kMaxExperts) all[own] = pieces;
     __syncthreads();
     if (own >= params_.expert_count) return;
     unsigned before = 0;
-#pragma unroll 8
-    for (int e = 0; e < params_.expert_count; ++e) {
-      const Pieces other = all[e];
-      if (other.rows + (e < own ? 1 : 0) > pieces.rows) before += other.count;
+#pragma unroll 1
+    for (int first = 0; first < params_.expert_count; first += 8) {
+#pragma unroll
+      for (int e = first; e < first + 8; ++e) {
+        if (all[e].rows + (e < own ? 1 : 0) > pieces.rows) before += all[e].count;
+      }
     }
     shared_at<Entry>(kExpertTablePlace)[own] = {before, pieces.rows, rows.first, rows.first + rows.count};
   }

@@ -88,8 +88,8 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
 /// The kernels that are not for FP8 take only the first part of the arguments.
 void run(const Fp8Params& params, Scheme scheme, cudaStream_t stream) {
   launch_dependent(kernel_of(scheme),
-                   {params.schedule.block_count * params.cluster, kThreads, kSharedBytes, params.cluster}, &params,
-                   stream);
+                   {dim3(params.schedule.block_count * params.cluster), kThreads, kSharedBytes, params.cluster},
+                   &params, stream);
 }
 
 }  // namespace
@@ -102,7 +102,9 @@ cudaError_t configure_kernels() {
   return cudaGetLastError();
 }
 
-int resident_clusters(int size) { return cuda::resident_clusters(kernel_of({}), {size, kThreads, kSharedBytes, size}); }
+int resident_clusters(int size) {
+  return cuda::resident_clusters(kernel_of({}), {dim3(size), kThreads, kSharedBytes, size});
+}
 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {

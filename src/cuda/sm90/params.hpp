@@ -54,12 +54,12 @@ struct Params {
   bool has_token_flags;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
-  /// The experts of this launch. If there are any, they share the first group, and the next three are used.
+  /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of `layouts`.
   std::int32_t expert_count;
   std::int32_t first_expert;
   std::int32_t expanded_rows_apart;
-  Cuts cuts;
   Experts experts;  ///< Its steps of a and b are exchanged with those.
+  Cuts cuts;
   plan::Schedule schedule;
   std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;
   std::array<GroupParams, plan::kMaxGroups> groups;
