@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "format/run_store.hpp"
+
 namespace blockscale::cpu {
 namespace {
 
@@ -17,10 +19,12 @@ void store_as(const Tile& tile, const float* sums, int stride) {
     for (int c = 0; c < tile.columns; ++c) {
       runs[c / kRunLength][c % kRunLength] = epilogue.finish<Out>(sums[places.row_of_b(c)], columns[c], row);
     }
-    for (std::int64_t i = 0; i < std::ssize(runs); ++i) {
-      epilogue.store_run<Out>(m, tile.first_column + i * kRunLength, runs[i],
-                              [&](float amax) { return larger_magnitude(amax, run_amax<Out>(runs[i ^ 1])); });
-    }
+    with_run_store<Out>(epilogue, [&](auto store) {
+      for (std::int64_t i = 0; i < std::ssize(runs); ++i) {
+        store({runs[i], m, tile.first_column + i * kRunLength},
+              [&](float amax) { return larger_magnitude(amax, run_amax<Out>(runs[i ^ 1])); });
+      }
+    });
   }
 }
 

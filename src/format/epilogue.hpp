@@ -62,20 +62,6 @@ struct Epilogue {
     return row_scale.data == nullptr ? rounded : Out::narrow(Out::widen(rounded) * row.scale);
   }
 
-  /// For the endings that are not plain, whose N is a multiple of 16: stores the finished results from column n on.
-  /// `block_amax` is given their largest magnitude if they are half of a block, and returns that of both halves.
-  template <class Out, class BlockAmax>
-  BLOCKSCALE_INLINE void store_run(std::int64_t m, std::int64_t n, const RunBits<Out>& results,
-                                   BlockAmax block_amax) const {
-    if (ending == Ending::gated) {
-      store_item(static_cast<Out::Bits*>(out) + m * stride + n / 2, gate.apply<Out>(results));
-    } else if constexpr (std::is_same_v<Out, BFloat16>) {
-      const float amax = run_amax<Out>(results);
-      requantizer.store(static_cast<std::uint8_t*>(out) + m * stride, m, n, widen_run<Out>(results),
-                        requantizer.format == Format::nvfp4 ? amax : block_amax(amax));
-    }
-  }
-
   /// For the plain ending, like the next.
   BLOCKSCALE_INLINE void store(std::int64_t m, std::int64_t n, float sum, const ColumnTerms& column,
                                const RowTerms& row) const {

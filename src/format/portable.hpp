@@ -10,6 +10,9 @@
 #define BLOCKSCALE_INLINE inline
 #endif
 
+/// For a large lambda in a kernel, where a call would put its captures in memory.
+#define BLOCKSCALE_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace blockscale {
 
 template <class To, class From>

@@ -20,26 +20,30 @@ struct Requantizer {
   bool inverse;            ///< `given` multiplies the input.
   bool interleaved;
 
+  /// Calls `visit` with a std::type_identity of the class of rules.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable
+#endif
+  template <class Visit>
+  BLOCKSCALE_INLINE void with_rules(Visit visit) const {
+    if (format == Format::mxfp8) return visit(std::type_identity<Mxfp8Rules>{});
+    if (format == Format::mxfp4) return visit(std::type_identity<Mxfp4Rules>{});
+    if (rule == Rule::b12x) return visit(std::type_identity<Nvfp4Rules<Rule::b12x>>{});
+    if (rule == Rule::torchao) return visit(std::type_identity<Nvfp4Rules<Rule::torchao>>{});
+    visit(std::type_identity<Nvfp4Rules<Rule::modelopt>>{});
+  }
+
+  [[nodiscard]] BLOCKSCALE_INLINE GlobalScale global_scale(std::int64_t m) const {
+    return inverse ? GlobalScale::from_inverse(given[m]) : GlobalScale::from_stored(given[m]);
+  }
+
   /// Writes the run from column n of row m, whose codes start at `codes`.
-  BLOCKSCALE_INLINE void store(std::uint8_t* codes, std::int64_t m, std::int64_t n, const RunValues& values,
-                               float block_amax) const {
+  template <Format Known>
+  BLOCKSCALE_INLINE void store(std::uint8_t* codes, std::int64_t m, std::int64_t n, const QuantizedRun& run) const {
+    constexpr FormatSizes kSizes = sizes_of(Known);
     const auto col = static_cast<std::uint32_t>(first_col + n);
-    QuantizedRun run;
-    if (format == Format::nvfp4) {
-      const GlobalScale global = inverse ? GlobalScale::from_inverse(given[m]) : GlobalScale::from_stored(given[m]);
-      if (n == 0) stored[m * stored_stride] = global.stored;  // rows that share it write the same
-      run = rule == Rule::b12x      ? Nvfp4Rules<Rule::b12x>(rule, global).quantize(values, block_amax)
-            : rule == Rule::torchao ? Nvfp4Rules<Rule::torchao>(rule, global).quantize(values, block_amax)
-                                    : Nvfp4Rules<Rule::modelopt>(rule, global).quantize(values, block_amax);
-    } else {
-      run = format == Format::mxfp8 ? Mxfp8Rules(rule, {}).quantize(values, block_amax)
-                                    : Mxfp4Rules(rule, {}).quantize(values, block_amax);
-    }
-    format == Format::mxfp8 ? store_codes(codes + col, run.codes, 8) : store_codes(codes + col / 2, run.codes, 4);
-    if (format == Format::nvfp4 || col % Mx<E4M3>::kBlock == 0) {
-      *scale_at(m, format == Format::nvfp4 ? col / Nvfp4::kBlock : col / Mx<E4M3>::kBlock) =
-          static_cast<std::uint8_t>(run.scale);
-    }
+    store_codes(codes + col / (8 / kSizes.bits), run.codes, kSizes.bits);
+    if (col % kSizes.block == 0) *scale_at(m, col / kSizes.block) = static_cast<std::uint8_t>(run.scale);
   }
 
   void skip_rows(std::int64_t rows) {

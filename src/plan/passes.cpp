@@ -65,7 +65,8 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
 
 std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
                                            const GemmOptions& options) {
-  if (format != Format::mxfp8 || rule == Rule::global || products.empty()) return std::nullopt;
+  if (format != Format::mxfp8 || rule == Rule::global || products.empty() || input.span_stride % 8 != 0)
+    return std::nullopt;
   const std::optional<Route> route = quantizing_route(products[0], options);
   const auto has_route = [&](const Product& product) { return quantizing_route(product, options) == route; };
   if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;

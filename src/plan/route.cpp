@@ -50,7 +50,8 @@ Route route_of(const Product& product, Kernels kernels) {
 }
 
 std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options) {
-  if (product.a.rows > kNarrowTokens || !allows_narrow(options)) return std::nullopt;
+  if (product.a.bits != 16 || !can_stream(product.a) || product.a.rows > kNarrowTokens || !allows_narrow(options))
+    return std::nullopt;
   Product quantized = product;
   quantized.a.kind = Kind::mxfp8;
   Route route = route_of(quantized, {true, Kernel::wide});

@@ -1,7 +1,6 @@
 // Which thread block of a persistent kernel computes which tile. The host packs it, and the kernel reads it.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -52,13 +51,12 @@ struct Schedule {
   std::array<Team, kMaxTeams> teams;
   std::array<Run, kMaxRuns> runs;
 
-  /// One team that takes the tiles of the first group for ever. The kernel knows where they end.
+  /// Rounds of the first group for ever. The kernel knows their tiles, and where they end.
   static Schedule endless(int blocks) {
-    blocks = std::min(blocks, kMaxBlocks);
-    return {blocks,
+    return {blocks < kMaxBlocks ? blocks : kMaxBlocks,
             1,
             {},
-            {{{0, static_cast<std::uint8_t>(blocks), 0, 1}}},
+            {{{0, 0, 0, 1}}},
             {{{0, 0, std::numeric_limits<std::int32_t>::max()}}}};
   }
 };
@@ -72,15 +70,13 @@ class TileWalk {
         block_(block),
         run_(team_.first_run) {}
 
+  /// For a kernel that has a schedule of its own.
+  [[nodiscard]] BLOCKSCALE_INLINE int round() const { return round_; }
+
   [[nodiscard]] BLOCKSCALE_INLINE int group() const { return schedule_.runs[run_].group; }
 
   [[nodiscard]] BLOCKSCALE_INLINE int tile() const {
     return schedule_.runs[run_].first_tile + round_ * team_.blocks + block_ - team_.first_block;
-  }
-
-  /// The same if every other round runs backwards, which evens out tiles that are sorted by cost.
-  [[nodiscard]] BLOCKSCALE_INLINE int snaking_tile() const {
-    return tile() + (round_ & 1) * (team_.blocks - 1 - 2 * (block_ - team_.first_block));
   }
 
   /// Returns false after the last tile.

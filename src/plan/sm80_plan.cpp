@@ -39,6 +39,15 @@ Block best_narrow_block(int tokens, const Hardware& hardware, LoadOf load_of) {
   return {tokens, std::ranges::min({8, 4, 2, 1}, {}, time)};
 }
 
+int power_within(std::int64_t wanted, std::int64_t most) {
+  return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most)));
+}
+
+/// Of each one's a.
+std::int64_t values_in(std::span<const Product> products) {
+  return std::int64_t{products[0].a.rows} * products[0].a.cols;
+}
+
 constexpr Block kTiledBlock{kTiledTokens, 1};
 
 }  // namespace
@@ -80,15 +89,19 @@ std::int64_t most_strips(const RoutedProduct& routed, int tokens) {
 
 Quantizing share_quantizing(std::span<const Product> products) {
   constexpr std::int64_t kBytesInCache = 2 << 20;
-  const auto power_within = [](std::int64_t wanted, std::int64_t most) {
-    return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most)));
-  };
-  const std::int64_t values = std::int64_t{products[0].a.rows} * products[0].a.cols;
-  const std::int64_t bytes =
-      round_up(2 * values + kMaxCluster * kNarrowWarps * sizeof(std::uint32_t), kWorkspaceAlignment);
-  // A cluster is worth its barrier if a block alone would take more than a run for each thread.
-  return {power_within(values / (32 * kNarrowWarps * kRunLength), kMaxCluster),
-          power_within(kBytesInCache / bytes / std::ssize(products), 128), bytes};
+  const std::int64_t words = std::int64_t{kMaxCluster} * kNarrowWarps;
+  const std::int64_t bytes = round_up(2 * values_in(products) + 4 * words, kWorkspaceAlignment);
+  return {power_within(kBytesInCache / bytes / std::ssize(products), 128), bytes};
+}
+
+int early_stages() { return 3; }
+
+int quantizing_cluster(std::span<const Product> products, const Block& block, const Hardware& hardware) {
+  // A cluster's barrier takes as long as a few runs for each thread. Large clusters start late on a GPU that is full.
+  const bool is_full =
+      8 * load_of(products, block).blocks > std::int64_t{7} * kResidentBlocks * hardware.multiprocessors;
+  return power_within(values_in(products) / (std::int64_t{32} * kNarrowWarps * kRunLength * 2),
+                      is_full ? 2 : kMaxCluster);
 }
 
 }  // namespace blockscale::plan::sm80

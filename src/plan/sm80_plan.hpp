@@ -32,8 +32,9 @@ constexpr int shared_bytes(Scheme scheme, int tokens) {
 
 /// What each block of a launch has.
 struct Block {
-  int tokens;        ///< 8, 16 or kTiledTokens.
-  int warps_a_tile;  ///< A power of two.
+  int tokens;            ///< 8, 16 or kTiledTokens.
+  int warps_a_tile;      ///< A power of two.
+  int stages_ahead = 0;  ///< That a warp asks L2 for, beyond those that it loads.
 
   [[nodiscard]] constexpr int rows() const { return warps_in_block(tokens) / warps_a_tile * kTileRows; }
 };
@@ -50,7 +51,6 @@ std::int64_t most_strips(const RoutedProduct& routed, int tokens);
 
 /// How the narrow form quantizes the tokens of a launch's products, which all have the same size.
 struct Quantizing {
-  int cluster;
   int copies;               ///< Clusters take them in turn, so that few write to the same place.
   std::int64_t copy_bytes;  ///< The tokens in BF16, and then a word for each warp of a cluster.
 
@@ -59,5 +59,11 @@ struct Quantizing {
 };
 
 Quantizing share_quantizing(std::span<const Product> products);
+
+inline constexpr int kRunsAtOnce = 4;  ///< That a thread loads to quantize.
+
+/// The blocks that share that work.
+int quantizing_cluster(std::span<const Product> products, const Block& block, const Hardware& hardware);
+int early_stages();
 
 }  // namespace blockscale::plan::sm80

@@ -6,7 +6,7 @@ Cuts cuts_of(const RoutedPlan& plan) {
   const SchemeTraits traits = traits_of(plan.route.scheme);
   const int n = plan.routed.product.b.rows;
   Cuts result{};
-  std::ranges::transform(kTileSizes, result.cuts.begin(), [&](int size) {
+  std::ranges::transform(kCutSizes, result.cuts.begin(), [&](int size) {
     const int widest = widest_within(traits, plan.most_tokens != 0 ? plan.most_tokens : size);
     const bool exchanged = uses_fp8_cores(plan.route.scheme);
     const int b_rows = exchanged ? even_width(traits, n, widest) : kTileRows;

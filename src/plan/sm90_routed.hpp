@@ -18,8 +18,11 @@ struct Cut {
   Divisor by_b_parts;
 };
 
+/// The bounds on a tile's tokens: one for each warp that multiplies.
+inline constexpr std::array kCutSizes{256, 224, 192, 160, 128, 96, 64, 32};
+
 struct Cuts {
-  std::array<Cut, kTileSizes.size()> cuts;  ///< From the largest tiles down.
+  std::array<Cut, kCutSizes.size()> cuts;  ///< From the largest tiles down.
   /// By the octets of the widest tile, less one.
   std::array<SharedLayout, kMaxTokens / kOctet> layouts;
 };
@@ -43,18 +46,40 @@ BLOCKSCALE_INLINE constexpr Pieces pieces_of(Rows rows, const Cut& cut, Scheme s
   return {count, uses_fp8_cores(scheme) ? kTileRows : round_up((copied + count - 1) / count, width_step)};
 }
 
-/// The tiles of one cut, for all experts.
+/// Deals out tiles that are sorted from the dearest down. Every other round runs backwards. In the last few rounds,
+/// the blocks that get one tile more than the others take the cheapest.
+struct Deal {
+  unsigned rounds;  ///< That every block has.
+  unsigned extra;   ///< The blocks that have one more.
+
+  static constexpr unsigned kNone = ~0U;
+
+  [[nodiscard]] BLOCKSCALE_INLINE unsigned tile(unsigned round, unsigned block, unsigned blocks) const {
+    const unsigned shared = rounds < 2 ? 0 : (rounds - 2) / 2 * 2;
+    const bool has_extra = block >= blocks - extra;
+    if (round >= rounds + (has_extra ? 1 : 0)) return kNone;
+    unsigned first = 0;
+    if (round >= shared) {
+      first = shared * blocks + (has_extra ? (rounds - shared) * (blocks - extra) : 0);
+      round -= shared;
+      block -= has_extra ? blocks - extra : 0;
+      blocks = has_extra ? extra : blocks - extra;
+    }
+    return first + round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
+  }
+};
+
+/// The cycles of a cut's tiles.
 struct Tally {
-  float tiles;
-  float cycles;
+  float mean;  ///< For a block.
   float cheapest;
   float dearest;
 
-  /// The busiest block's cycles. Tiles are dealt from the dearest down, so a last round that is short has cheap ones.
-  [[nodiscard]] BLOCKSCALE_INLINE float busiest(float blocks) const {
-    const float share = 1.0F / blocks;
-    const float gaps = std::ceil((tiles - 0.5F) * share) * blocks - tiles;
-    return std::max(dearest, (cycles + gaps * cheapest) * share);
+  /// The busiest block's, roughly. At least `b_parts` tiles are the dearest.
+  [[nodiscard]] BLOCKSCALE_INLINE float busiest(const Deal& deal, unsigned blocks, unsigned b_parts) const {
+    const auto most = static_cast<float>(deal.rounds + (deal.extra != 0 ? 1 : 0));
+    const float with_dearest = b_parts > blocks - deal.extra ? most : std::max(static_cast<float>(deal.rounds), 1.0F);
+    return std::max(std::max(1.04F * mean, most * cheapest), dearest + (with_dearest - 1) * cheapest);
   }
 };
 

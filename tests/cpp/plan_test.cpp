@@ -244,6 +244,21 @@ void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
   ASSERT_LE(static_cast<int>(width), traits.widest);
 }
 
+TEST(Plan, ADealGivesEachTileToOneBlock) {
+  for (const unsigned blocks : {1U, 7U, 132U}) {
+    for (unsigned tiles = 0; tiles < 9 * blocks; ++tiles) {
+      const sm90::Deal deal{tiles / blocks, tiles % blocks};
+      std::vector<int> visits(tiles);
+      for (unsigned block = 0; block < blocks; ++block) {
+        for (unsigned round = 0; deal.tile(round, block, blocks) != sm90::Deal::kNone; ++round) {
+          ++visits.at(deal.tile(round, block, blocks));
+        }
+      }
+      ASSERT_EQ(visits, std::vector(tiles, 1));
+    }
+  }
+}
+
 TEST(Plan, EveryCutOfAnExpertCoversItsRows) {
   Sizes sizes;
   for (int i = 0; i < 2400; ++i) {

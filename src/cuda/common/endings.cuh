@@ -3,6 +3,7 @@
 
 #include "cuda/common/ptx.cuh"
 #include "format/experts.hpp"
+#include "format/run_store.hpp"
 
 namespace blockscale::cuda {
 
@@ -17,24 +18,19 @@ __device__ __forceinline__ RunPairs load_run_pairs(ptx::Shared from) {
   return bits_as<RunPairs>(std::array{ptx::load_shared_16(from), ptx::load_shared_16(from + 16)});
 }
 
-/// The finished results of a row from column n on.
-struct FinishedRun {
-  RunPairs pairs;
-  int m;
-  int n;
-  bool present;
-};
-
-/// Every lane calls it. Lanes that are `Distance` apart have the halves of a block.
-template <int Distance>
-__device__ __forceinline__ void store_run(const Epilogue& epilogue, const FinishedRun& run) {
-  const auto bits = bits_as<RunBits<BFloat16>>(run.pairs);
-  float amax = run_amax<BFloat16>(bits);
-  amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, Distance));
-  if (!run.present) return;
-  const auto block_amax = [amax](float) { return amax; };
-  epilogue.dtype == DType::float16 ? epilogue.store_run<Float16>(run.m, run.n, bits, block_amax)
-                                   : epilogue.store_run<BFloat16>(run.m, run.n, bits, block_amax);
+/// Calls loop(store), in which every lane calls store(pairs, m, n, present) for runs of finished results.
+/// Lanes that are `Distance` apart have the halves of a block.
+template <int Distance, class Loop>
+__device__ __forceinline__ void store_runs(const Epilogue& epilogue, Loop loop) {
+  const auto with_type = [&]<class Out>(Out) BLOCKSCALE_INLINE_LAMBDA {
+    with_run_store<Out>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
+      loop([&](const RunPairs& pairs, int m, int n, bool present) BLOCKSCALE_INLINE_LAMBDA {
+        store({bits_as<RunBits<Out>>(pairs), m, n, present},
+              [](float amax) { return larger_magnitude(amax, __shfl_xor_sync(~0U, amax, Distance)); });
+      });
+    });
+  };
+  epilogue.dtype == DType::float16 ? with_type(Float16{}) : with_type(BFloat16{});
 }
 
 /// Lane l has the sum of column first + l of row m, where `first` is a multiple of 32. Every lane calls it.
@@ -48,10 +44,12 @@ __device__ __forceinline__ void store_columns(const Epilogue& epilogue, int m, i
   }
   const std::uint32_t own = finish_16(epilogue, sum, column, row);
   const std::uint32_t pair = own | __shfl_down_sync(~0U, own, 1) << 16;
-  FinishedRun run{{}, m, first + lane, present && lane % kRunLength == 0};
+  RunPairs pairs;
 #pragma unroll
-  for (int i = 0; i < kRunLength / 2; ++i) run.pairs[i] = __shfl_sync(~0U, pair, 2 * i, kRunLength);
-  store_run<kRunLength>(epilogue, run);
+  for (int i = 0; i < kRunLength / 2; ++i) pairs[i] = __shfl_sync(~0U, pair, 2 * i, kRunLength);
+  store_runs<kRunLength>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
+    store(pairs, m, first + lane, present && lane % kRunLength == 0);
+  });
 }
 
 }  // namespace blockscale::cuda

@@ -125,7 +125,13 @@ __device__ __forceinline__ void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
-/// The same, and returns whether the condition holds in any of them.
+/// Waits for all of the block's threads, which may be in different places of the code.
+template <int Threads>
+__device__ __forceinline__ void sync_block() {
+  asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");
+}
+
+/// Like sync_threads, and returns whether the condition holds in any of them.
 template <int Threads>
 __device__ __forceinline__ bool sync_threads_or(bool condition) {
   std::uint32_t any = condition ? 1 : 0;

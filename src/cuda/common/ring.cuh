@@ -46,6 +46,13 @@ class Ring {
     }
   }
 
+  /// Advances by no more than its size. The reduction tells the compiler that the ring's state is still uniform.
+  __device__ void skip(int count) {
+    index_ += __reduce_max_sync(~0U, count);
+    lap_ ^= index_ >= slots_ ? 1 : 0;
+    index_ -= index_ >= slots_ ? slots_ : 0;
+  }
+
  private:
   [[nodiscard]] __device__ ptx::Shared released() const { return filled() + 8; }
 

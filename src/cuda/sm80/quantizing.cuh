@@ -9,7 +9,9 @@
 namespace blockscale::cuda::sm80 {
 
 /// All of a block's threads call it. Together they return a bit for each token that could not be rounded.
-__device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, const Work& work) {
+/// They call `meanwhile` once their first loads are on their way.
+template <class Meanwhile>
+__device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, const Work& work, Meanwhile meanwhile) {
   const auto& [input, rule] = params.quantizing;
   const Matrix& a = work.group.product.a;
   const unsigned row_runs = a.cols / kRunLength;
@@ -19,31 +21,37 @@ __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, c
   auto* const values = const_cast<std::uint8_t*>(work.values);
   auto* const unfit_of_warp = reinterpret_cast<std::uint32_t*>(values + std::int64_t{runs} * sizeof(RunPairs));
 
-  struct Run {
-    int row;
-    int col;
-    RunPairs pairs;
-  };
-  const auto load = [&](unsigned index) {
+  const auto place_of = [&](unsigned index) {
     const unsigned row = params.by_row_runs.divide(index);
-    Run run{static_cast<int>(row), static_cast<int>((index - row * row_runs) * kRunLength), {}};
-    if (index < runs) run.pairs = load_item<RunPairs>(a.codes + row * a.code_stride + input.offset(run.col) * 2);
-    return run;
+    return int2{static_cast<int>((index - row * row_runs) * kRunLength), static_cast<int>(row)};
   };
-  std::uint32_t unfit = 0;
-  Run next = load(thread);
-#pragma unroll 1
-  for (unsigned first = __shfl_sync(~0U, thread, 0); first < runs; first += threads) {
-    const unsigned index = first + thread % 32;
-    Run run = next;
-    next = load(index + threads);
-    if (index < runs && (a.kind == Kind::float16 || input.rotated_index(run.col) >= 0)) {
-      const auto bits = bits_as<RunBits<Float16>>(run.pairs);
-      const RunValues wide = a.kind == Kind::float16 ? widen_run<Float16>(bits) : widen_run<BFloat16>(bits);
-      run.pairs = round_to_odd(input.rotate(wide, run.row, run.col));
+  std::array<std::array<uint4, 2>, kRunsAtOnce> held;
+  const auto load = [&](unsigned first) {
+#pragma unroll
+    for (int i = 0; i < kRunsAtOnce; ++i) {
+      const auto [col, row] = place_of(first + i * threads);
+      const auto* const from = reinterpret_cast<const uint4*>(a.codes + row * a.code_stride + input.offset(col) * 2);
+      held[i] = row < a.rows ? std::array{from[0], from[1]} : std::array<uint4, 2>{};
     }
-    if (!round_to_mxfp8(run.pairs, rule)) unfit |= 1U << run.row;
-    const auto pieces = bits_as<std::array<uint4, 2>>(run.pairs);
+  };
+  load(thread);
+  meanwhile();
+  std::uint32_t unfit = 0;
+#pragma unroll 1
+  for (unsigned first = __shfl_sync(~0U, thread, 0), done = 0; first < runs; first += threads) {
+    const unsigned index = first + thread % 32;
+    const auto [col, row] = place_of(index);
+    auto pairs = bits_as<RunPairs>(held[0]);
+#pragma unroll
+    for (int i = 1; i < kRunsAtOnce; ++i) held[i - 1] = held[i];
+    if (++done % kRunsAtOnce == 0) load(index + threads);
+    if (index < runs && (a.kind == Kind::float16 || input.rotated_index(col) >= 0)) {
+      const auto bits = bits_as<RunBits<Float16>>(pairs);
+      const RunValues wide = a.kind == Kind::float16 ? widen_run<Float16>(bits) : widen_run<BFloat16>(bits);
+      pairs = round_to_odd(input.rotate(wide, row, col));
+    }
+    if (!round_to_mxfp8(pairs, rule)) unfit |= 1U << row;
+    const auto pieces = bits_as<std::array<uint4, 2>>(pairs);
 #pragma unroll
     for (unsigned i = 0; i < 2 && index < runs; ++i)
       store_word(reinterpret_cast<uint4*>(values) + 2 * index + i, pieces[i]);

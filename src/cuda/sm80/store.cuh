@@ -56,7 +56,7 @@ __device__ __forceinline__ void repair(const Params& params, const Work& work, R
   for (int t = 0; t < work.tokens.count && params.quantizes; ++t) {
     all_unrounded |= __syncthreads_or(static_cast<int>(unrounded >> t & 1)) != 0 ? 1U << t : 0;
   }
-  const Product product = part_of(work.group.product, params.experts, work.expert);
+  const Product product = whole_product(params, work);
   const std::uint32_t unfit_weights = unfit_rows(product, weights);
 #pragma unroll 1
   for (int t = share.index; t < work.tokens.count; t += share.count) {
@@ -98,14 +98,15 @@ struct TileStore {
       reinterpret_cast<std::uint16_t*>(parts.row(0, t))[lane] = result;
     }
     __syncwarp();
+    store_runs<1>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
 #pragma unroll 1
-    for (int first = share.index; first < tokens.count; first += 16 * share.count) {
-      const int t = first + lane / 2 * share.count;
-      const int n = lane % 2 * kRunLength;
-      const ptx::Shared from = ptx::shared_address(parts.row(0, t < tokens.count ? t : first)) + 2 * n;
-      store_run<1>(epilogue,
-                   {load_run_pairs(from), tokens.first + t, weights.first + n, t < tokens.count && n < weights.count});
-    }
+      for (int first = share.index; first < tokens.count; first += 16 * share.count) {
+        const int t = first + lane / 2 * share.count;
+        const int n = lane % 2 * kRunLength;
+        const ptx::Shared from = ptx::shared_address(parts.row(0, t < tokens.count ? t : first)) + 2 * n;
+        store(load_run_pairs(from), tokens.first + t, weights.first + n, t < tokens.count && n < weights.count);
+      }
+    });
   }
 };
 

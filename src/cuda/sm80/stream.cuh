@@ -64,29 +64,33 @@ class Stream {
     }
   }
 
-  /// Asks L2 for a stage's weights. That is safe even while the kernel before this one still writes them.
-  __device__ __forceinline__ void prefetch(unsigned stage) const {
-    if (stage > last_stage_) return;
+  /// Asks L2 for the weights of some stages. That is safe even while the kernel before this one still writes them.
+  __device__ __forceinline__ void prefetch(unsigned stage, int step, int count) const {
+#pragma unroll 1
+    for (; count > 0; --count, stage += step) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      ptx::prefetch(codes_[i] + std::uint64_t{stage} * code_step_);
-      if (has_scales()) ptx::prefetch(scales_[i] + std::uint64_t{stage} * scale_step_);
+      for (int i = 0; i < kRows && stage <= last_stage_; ++i) {
+        ptx::prefetch(codes_[i] + std::uint64_t{stage} * code_step_);
+        if (has_scales()) ptx::prefetch(scales_[i] + std::uint64_t{stage} * scale_step_);
+      }
     }
   }
 
-  /// While a stage is multiplied, the next one is on its way.
-  __device__ __forceinline__ void run(int first, int step) {
+  /// While a stage is multiplied, the next one is on its way, and L2 is fetching `ahead` more.
+  __device__ __forceinline__ void run(int first, int step, int ahead) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
     std::array<Batch, kBatches> batches;
 #pragma unroll
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
     TokenScales token_scales = fetch_tokens(first);
+    prefetch(first + step, step, ahead);
 #pragma unroll 1
     for (int next = first + step; next < stages + step; next += step) {
       const std::array current = batches;
       // After the last stage it loads that again, since a condition would cost a second copy of every register.
       if (kBatches == 1) batches[0] = load(next < stages ? next : next - step, 0);
+      if (ahead != 0) prefetch(next + ahead * step, step, 1);
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
@@ -117,43 +121,50 @@ class Stream {
   [[nodiscard]] __device__ bool has_scales() const { return !kPromotes || b_.scales != nullptr; }
   [[nodiscard]] __device__ bool has_fp32_scales() const { return kPromotes && b_.kind == Kind::fp8_block; }
 
-  /// A run that is not whole has its first half twice.
-  __device__ __forceinline__ static Codes<kBits> load_unaligned(const std::uint8_t* from, bool whole) {
-    using Half = Codes<kBits / 2>;
-    return bits_as<Codes<kBits>>(std::array{load_item<Half>(from), load_item<Half>(from + (whole ? sizeof(Half) : 0))});
+  [[nodiscard]] __device__ __forceinline__ Batch load(unsigned stage, int first) const {
+    return aligned_ ? load<true>(stage, first) : load<false>(stage, first);
   }
 
+  /// A run that is not whole has its first half twice.
+  template <bool Aligned>
+  __device__ __forceinline__ static Codes<kBits> load_codes(const std::uint8_t* from, bool whole) {
+    using Piece = std::conditional_t<!Aligned, Codes<kBits / 2>, std::conditional_t<kBits == 6, uint2, uint4>>;
+    std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
+    const unsigned step = kBits == 6 || whole ? sizeof(Piece) : 0;
+#pragma unroll
+    for (unsigned j = 0; j < pieces.size(); ++j) {
+      if constexpr (Aligned) {
+        ptx::load_widely(pieces[j], from + j * step);
+      } else {
+        pieces[j] = load_item<Piece>(from + j * step);
+      }
+    }
+    return bits_as<Codes<kBits>>(pieces);
+  }
+
+  template <bool Aligned>
   [[nodiscard]] __device__ __forceinline__ Batch load(unsigned stage, int first) const {
-    using Piece = std::conditional_t<kBits == 6, uint2, uint4>;
-    stage = min(stage, last_stage_);
+    const unsigned own = min(stage, last_stage_);
     const bool whole = stage < last_stage_ || ends_whole_;
-    const auto scale_at = [&](int i) { return scales_[first + i] + std::uint64_t{stage} * scale_step_; };
-    const int piece_step = kBits == 8 && !whole ? 0 : sizeof(Piece);
     Batch loaded;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const std::uint8_t* const from = codes_[first + i] + std::uint64_t{stage} * code_step_;
-      std::array<Piece, sizeof(Codes<kBits>) / sizeof(Piece)> pieces;
-#pragma unroll
-      for (int j = 0; j < static_cast<int>(pieces.size()) && aligned_; ++j)
-        ptx::load_widely(pieces[j], from + j * piece_step);
-      loaded.codes[i] = aligned_ ? bits_as<Codes<kBits>>(pieces) : load_unaligned(from, whole);
+      loaded.codes[i] = load_codes<Aligned>(codes_[first + i] + std::uint64_t{own} * code_step_, whole);
       loaded.scales[i] = Decoder::kBlank;
     }
-    const auto load_scales = [&]<class Stored>(Stored) {
+    const auto load_scales = [&](unsigned of_stage, auto read) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) loaded.scales[i] = *reinterpret_cast<const Stored*>(scale_at(i));
+      for (int i = 0; i < kBatch; ++i)
+        loaded.scales[i] = read(scales_[first + i] + std::uint64_t{of_stage} * scale_step_);
     };
-    if (has_fp32_scales()) {
-      load_scales(std::uint32_t{});
-    } else if (Decoder::kScaleBytes == 2 && !aligned_) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const std::uint8_t* const from = scale_at(i);
-        loaded.scales[i] = from[0] | from[whole ? 1 : 0] << 8;
-      }
-    } else if (Decoder::kScaleBytes != 0 && has_scales()) {
-      load_scales(std::conditional_t<Decoder::kScaleBytes == 2, std::uint16_t, std::uint8_t>{});
+    if (has_fp32_scales()) {  // it multiplies the sums of all four lanes, so it must be the stage's own
+      load_scales(stage, [](const std::uint8_t* from) { return *reinterpret_cast<const std::uint32_t*>(from); });
+    } else if (Decoder::kScaleBytes == 2 && Aligned) {
+      load_scales(own, [](const std::uint8_t* from) { return *reinterpret_cast<const std::uint16_t*>(from); });
+    } else if (Decoder::kScaleBytes == 2) {
+      load_scales(own, [whole](const std::uint8_t* from) { return from[0] | from[whole ? 1 : 0] << 8; });
+    } else if (Decoder::kScaleBytes == 1 && has_scales()) {
+      load_scales(own, [](const std::uint8_t* from) { return *from; });
     }
     return loaded;
   }

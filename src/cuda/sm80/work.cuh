@@ -8,11 +8,17 @@ namespace blockscale::cuda::sm80 {
 
 struct Work {
   const GroupParams& group;
+  unsigned group_index;
   unsigned band;  ///< Of weight rows.
   int expert;
   Rows tokens;
   const std::uint8_t* values;  ///< Of the first token.
 };
+
+/// The expert's, for the rarer ways to end. It is opaque, or the common way would first load all that these need.
+__device__ __forceinline__ Product whole_product(const Params& params, const Work& work) {
+  return part_of(params.groups[ptx::opaque(work.group_index)].product, params.experts, work.expert);
+}
 
 /// Of a token, if there are flags.
 __device__ __forceinline__ const std::uint8_t* flag_of(const Params& params, const Work& work, int token) {
@@ -29,6 +35,7 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
   const auto [strip, band] = group.order.place_of(blockIdx.x - group.first_block);
   const int first = static_cast<int>(strip) * Tokens;
   return {group,
+          index,
           band,
           0,
           {first, min(Tokens, group.product.a.rows - first)},
@@ -88,8 +95,8 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
   const auto uniform = [](int value) { return __reduce_max_sync(~0U, value); };
   const int expert = uniform(found.expert);
   const Rows tokens{uniform(found.rows.first), uniform(found.rows.count)};
-  return {group, blockIdx.x - strip * group.order.b_parts, expert, tokens,
-          group.tokens + expert * params.token_step + tokens.first * group.token_stride};
+  return {group,  0,      blockIdx.x - strip * group.order.b_parts,
+          expert, tokens, group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }
 
 }  // namespace blockscale::cuda::sm80

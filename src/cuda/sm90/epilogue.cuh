@@ -109,7 +109,6 @@ class ExchangedTileStore {
   __device__ ExchangedTileStore(const Tile& tile, const HeldTerms& held, const Staging<true>& staging, unsigned thread)
       : group_(tile.group),
         epilogue_(group_.product.epilogue),
-        out_(is_staged(tile) ? staging.start() : tile.epilogue().out),
         token_terms_(tile),
         first_column_{held.alpha() * held.first_other_scale(), -0.0F},
         column_(first_owned_token(thread)),
@@ -119,8 +118,11 @@ class ExchangedTileStore {
       const int row = tile.weights.first + static_cast<int>(natural_row(thread, i));
       present_[i] = row < tile.weights.first + tile.weights.count;
       rows_[i] = {held.own_scale(i), present_[i] ? tile.epilogue().row_scale[row] : 1.0F};
+      const int bytes = element_bytes(epilogue_.dtype);
       starts_[i] =
-          is_staged(tile) ? staging.place(natural_row(thread, i), 0) : row * epilogue_.stride + tile.tokens.first;
+          is_staged(tile)
+              ? static_cast<std::byte*>(staging.start()) + staging.place(natural_row(thread, i), 0) * bytes
+              : static_cast<std::byte*>(tile.epilogue().out) + (row * epilogue_.stride + tile.tokens.first) * bytes;
     }
   }
 
@@ -129,6 +131,8 @@ class ExchangedTileStore {
   __device__ __forceinline__ void direct(const Sums<Columns>& sums) const {
     const bool odd = column_ % 4 != 0;
     const int column = odd ? column_ + kOctet - 2 : column_;
+    const std::array to{reinterpret_cast<std::uint16_t*>(starts_[0]) + column,
+                        reinterpret_cast<std::uint16_t*>(starts_[1]) + column};
     std::array<ColumnTerms, 2> left_columns{first_column_, first_column_};
     std::array<ColumnTerms, 2> right_columns = left_columns;
 #pragma unroll
@@ -146,8 +150,7 @@ class ExchangedTileStore {
         const std::uint32_t right = pair(first / 2 + 4 + 2 * i, right_columns);
         const std::uint32_t traded = __shfl_xor_sync(~0U, odd ? left : right, 1);
         if (present_[i] && (first < Columns - Step || first + column < columns_)) {
-          ptx::store(static_cast<std::uint16_t*>(out_) + starts_[i] + column + first,
-                     odd ? uint2{traded, right} : uint2{left, traded});
+          ptx::store(to[i] + first, odd ? uint2{traded, right} : uint2{left, traded});
         }
       }
     }
@@ -161,7 +164,7 @@ class ExchangedTileStore {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!present_[i] || column >= columns_) return;
-      store_pair(static_cast<Out::Bits*>(out_) + starts_[i] + column,
+      store_pair(reinterpret_cast<Out::Bits*>(starts_[i]) + column,
                  {epilogue_.finish<Out>(sums[2 * i], columns[0], rows_[i]),
                   epilogue_.finish<Out>(sums[2 * i + 1], columns[1], rows_[i])},
                  group_.paired, column + 1 < columns_);
@@ -171,14 +174,13 @@ class ExchangedTileStore {
  private:
   const GroupParams& group_;
   const Epilogue& epilogue_;
-  void* out_;
   TokenTerms token_terms_;
   ColumnTerms first_column_;
   int column_;
   int columns_;
   std::array<bool, 2> present_;
   std::array<RowTerms, 2> rows_;
-  std::array<std::int64_t, 2> starts_;
+  std::array<std::byte*, 2> starts_;
 };
 
 template <Scheme S>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/sums.cuh"
 
 namespace blockscale::cuda::sm90 {
 
@@ -12,6 +13,7 @@ struct ExpertTile {
   Rows a_rows;
   int skipped;  ///< The first of those, which are a neighbour's.
   Rows b_rows;
+  bool shares_b;  ///< Other tiles read those too.
 };
 
 template <Scheme S>
@@ -19,20 +21,25 @@ class ExpertSchedule {
  public:
   __device__ explicit ExpertSchedule(const Params& params) : params_(params) {}
 
-  /// All of the block's threads call it, and must then wait for one another.
-  __device__ __forceinline__ void make(int warp) const {
-    static_assert(kTileSizes.size() == kThreads / 32 && kMaxExperts <= kThreads);
+  /// All multipliers call it. Then the whole block must wait for them.
+  __device__ __forceinline__ void make() const {
+    static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers);
     static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxExperts * sizeof(Entry) == kExpertTableBytes);
+    static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kSharedBytes);
     if (kExchanged) ptx::wait_for_previous_kernel();
-    const auto own = static_cast<int>(threadIdx.x);
+    const auto own = static_cast<int>(multiplier_thread());
     const Rows rows = rows_of(own);
-    cost(warp);
-    __syncthreads();
+    const auto [choice, cycles] = cost(own / 32);
+    // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
+    auto* const bids = shared_at<unsigned>(kChoicePlace + sizeof(Choice));
+    bids[own / 32] =
+        bits_as<unsigned>(cycles * static_cast<float>(128 + own / 32)) / kMultiplierWarps * kMultiplierWarps + own / 32;
+    ptx::sync_threads<kMultipliers>();
+    const unsigned cut = __reduce_min_sync(~0U, bids[own % kMultiplierWarps]) % kMultiplierWarps;
+    if (cut == choice.cut) *shared_at<Choice>(kChoicePlace) = choice;
     auto* const all = shared_at<Pieces>(kTermPlace);
-    const Pieces pieces = pieces_of(rows, params_.cuts.cuts[choice().cut], S, kWidthStep);
-    if (own < kMaxExperts) all[own] = pieces;
-    __syncthreads();
-    if (own >= params_.expert_count) return;
+    const Pieces pieces = all[own] = pieces_of(rows, params_.cuts.cuts[cut], S, kWidthStep);
+    ptx::sync_threads<kMultipliers>();
     unsigned before = 0;
 #pragma unroll 1
     for (int first = 0; first < params_.expert_count; first += 8) {
@@ -45,17 +52,21 @@ class ExpertSchedule {
   }
 
   [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const {
-    return params_.cuts.layouts[choice().layout];
+    return params_.cuts.layouts[only(shared_at<Choice>(kChoicePlace)->layout)];
   }
 
-  /// A whole warp calls it. Its results come from reductions, so that the compiler knows them to be uniform.
-  [[nodiscard]] __device__ __forceinline__ ExpertTile find(unsigned tile) const {
-    const Cut& cut = params_.cuts.cuts[choice().cut];
+  /// This block's in a round. A whole warp calls it.
+  [[nodiscard]] __device__ __forceinline__ ExpertTile find(int round) const {
+    const Choice choice = *shared_at<Choice>(kChoicePlace);
+    const unsigned tile = only(choice.deal.tile(round, blockIdx.x, gridDim.x));
+    if (tile == Deal::kNone) return {};
+    const Cut& cut = params_.cuts.cuts[only(choice.cut)];
     const unsigned piece = cut.by_b_parts.divide(tile);
     int expert = 0;
     int start = 0;
     int first = 0;
     int end = 0;
+    bool shares = false;
 #pragma unroll 1
     for (int done = 0; done < params_.expert_count; done += 32) {
       const int e = min(done + static_cast<int>(threadIdx.x % 32), params_.expert_count - 1);
@@ -63,24 +74,24 @@ class ExpertSchedule {
       const std::uint64_t row =
           first_copied_row(S, entry.first) + std::uint64_t{piece - entry.first_piece} * entry.rows;
       const bool found = entry.rows != 0 && row < static_cast<unsigned>(entry.end);
+      shares |= found && entry.end - entry.first > static_cast<int>(entry.rows);
       expert = found ? e : expert;
       start = found ? static_cast<int>(row) : start;
       first = found ? entry.first : first;
       end = found ? min(static_cast<int>(row + entry.rows), entry.end) : end;
     }
-    const auto only = [](int value) { return __reduce_max_sync(~0U, value); };
     start = only(start);
     const auto column = static_cast<int>((tile - piece * cut.b_parts) * cut.b_rows);
     return {params_.first_expert + only(expert),
             {start, only(end) - start},
             max(only(first) - start, 0),
-            {column, min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)}};
+            {column, min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)},
+            __any_sync(~0U, shares) != 0};
   }
 
  private:
   static constexpr bool kExchanged = plan::uses_fp8_cores(S);
   static constexpr int kWidthStep = traits_of(S).width_step;
-  static constexpr unsigned kLayouts = kMaxTokens / kOctet;
 
   struct alignas(16) Entry {
     unsigned first_piece;
@@ -89,10 +100,17 @@ class ExpertSchedule {
     int end;
   };
 
-  struct Choice {
+  struct alignas(16) Choice {
     unsigned cut;
     unsigned layout;
+    Deal deal;
   };
+
+  /// A value that one lane has, or all, in such a way that the compiler knows it to be uniform.
+  template <class T>
+  __device__ static T only(T value) {
+    return __reduce_max_sync(~0U, value);
+  }
 
   [[nodiscard]] __device__ const Product& product() const { return params_.groups[0].product; }
 
@@ -101,8 +119,8 @@ class ExpertSchedule {
     return params_.experts.rows_of(params_.first_expert + index, (kExchanged ? product().b : product().a).rows);
   }
 
-  /// Each warp costs one cut. The choice that it stands for travels in the cost's last bits.
-  __device__ __forceinline__ void cost(int index) const {
+  /// A warp finds the cycles of one cut.
+  [[nodiscard]] __device__ __forceinline__ std::pair<Choice, float> cost(unsigned index) const {
     constexpr SchemeTraits kTraits = traits_of(S);
     const Cut& cut = params_.cuts.cuts[index];
     const auto cycles = [&](unsigned tokens) {
@@ -114,30 +132,21 @@ class ExpertSchedule {
     unsigned widest = kOctet;
     float total = 0;
 #pragma unroll 1
-    for (int e = static_cast<int>(threadIdx.x % 32); e < params_.expert_count; e += 32) {
-      const Pieces pieces = pieces_of(rows_of(e), cut, S, kWidthStep);
-      if (pieces.count == 0) continue;
+    for (int done = 0; done < params_.expert_count; done += 32) {
+      const Pieces pieces = pieces_of(rows_of(done + static_cast<int>(threadIdx.x % 32)), cut, S, kWidthStep);
       const unsigned tokens = kExchanged ? cut.b_rows : pieces.rows;
       count += pieces.count;
       total += static_cast<float>(pieces.count) * cycles(tokens);
-      narrowest = min(narrowest, tokens);
+      narrowest = min(narrowest, pieces.count == 0 ? kMaxTokens : tokens);
       widest = max(widest, tokens);
     }
     for (int distance = 16; distance > 0; distance /= 2) total += __shfl_xor_sync(~0U, total, distance);
     widest = __reduce_max_sync(~0U, widest);
-    const auto parts = static_cast<float>(cut.b_parts);
-    const Tally tally{static_cast<float>(__reduce_add_sync(~0U, count)) * parts, total * parts,
+    const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b_parts;
+    const Deal deal{tiles / gridDim.x, tiles % gridDim.x};
+    const Tally tally{__fdividef(total * static_cast<float>(cut.b_parts), static_cast<float>(gridDim.x)),
                       cycles(__reduce_min_sync(~0U, narrowest)), cycles(widest)};
-    // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
-    const float busiest = tally.busiest(static_cast<float>(gridDim.x)) * static_cast<float>(128 + index);
-    shared_at<unsigned>(kCutCostPlace)[index] =
-        (bits_as<unsigned>(busiest) / (16 * kLayouts) * 16 + index) * kLayouts + widest / kOctet - 1;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ static Choice choice() {
-    const unsigned index = min(threadIdx.x % 32, static_cast<unsigned>(kThreads / 32 - 1));
-    const unsigned least = __reduce_min_sync(~0U, shared_at<unsigned>(kCutCostPlace)[index]);
-    return {least / kLayouts % 16, least % kLayouts};
+    return {{index, widest / kOctet - 1, deal}, tally.busiest(deal, gridDim.x, cut.b_parts)};
   }
 
   const Params& params_;

@@ -64,13 +64,13 @@ struct Rings {
   }
 };
 
-template <Scheme S>
+template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, int block, Ring ring) {
-  for_each_tile<S>(params, block, true, [&](const Tile& tile) {
+  for_each_tile<S>(params, block, Routed, true, [&](const Tile& tile) {
     if constexpr (Config<S>::kFp8) {
       const GroupParams& group = tile.group;
       // These are rows of b. L2 must keep them if several tiles read them.
-      const ptx::Eviction eviction = group.tiling.bands > 1 ? ptx::Eviction::normal : kWeightEviction;
+      const ptx::Eviction eviction = tile.shares_b ? ptx::Eviction::normal : kWeightEviction;
       CodeLoader<kStageK, kFp8Box, kMaxTokens>{
           group.product.a,       params.experts.a, params.token_maps[tile.group_index],
           group.token_transport, tile.tokens,      eviction}
@@ -84,11 +84,11 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
   if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
 
-template <Scheme S>
+template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_codes(const Params& params, int block, Ring ring) {
   constexpr int kRowBytes = Config<S>::kRowBytes;
   constexpr ptx::Eviction kEviction = Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction;
-  for_each_tile<S>(params, block, false, [&](const Tile& tile) {
+  for_each_tile<S>(params, block, Routed, false, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows) {
       Loader{tile.group.product.b,
              params.experts.b,
@@ -98,7 +98,7 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
              kEviction}
           .load(tile, ring);
     };
-    if (!Config<S>::kFp8 && tile.gate().half != 0) {
+    if (Routed && !Config<S>::kFp8 && tile.gate().half != 0) {
       load(std::type_identity<CodeLoader<kRowBytes, kHalvesBox, kTileRows, true>>{},
            {tile.weights.first / 2, tile.weights.count / 2});
     } else {
@@ -108,64 +108,76 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
   });
 }
 
-template <Scheme S>
+template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_scales(const Params& params, int block, Ring ring) {
-  for_each_tile<S>(params, block, false, [&](const Tile& tile) {
+  for_each_tile<S>(params, block, Routed, false, [&](const Tile& tile) {
     if constexpr (Config<S>::kBlockScales) {
       load_block_scales<Config<S>::kFp8, S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
-      ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes).load(ring);
+      ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes)
+          .template load<Routed>(ring);
     }
     if (Config<S>::kFp8) hand_over_slots<true>(tile, ring);
   });
 }
 
+/// With experts, it waits for their schedule, which also says how shared memory is laid out.
 template <Scheme S>
-__device__ __forceinline__ void multiply(const Params& params, int block, const Rings<S>& rings) {
+__device__ __forceinline__ Rings<S> rings_of(const Params& params, int block, bool routed, ptx::Shared start) {
+  if (!routed) return {start, params.layouts[params.schedule.team_of_block[block]]};
+  ptx::sync_block<kThreads>();
+  return {start, ExpertSchedule<S>(params).layout()};
+}
+
+/// A call's time includes that of fetching this code, so experts have a copy of their own, with what only they need.
+template <Scheme S, bool Routed>
+__device__ __forceinline__ void load(const typename Config<S>::Arguments& params, int block, int warp,
+                                     ptx::Shared start) {
+  const Rings<S> rings = rings_of<S>(params, block, Routed, start);
+  if (warp == kTokenWarp) {
+    load_tokens<S, Routed>(params, block, rings.tokens());
+  } else if (warp == kCodeWarp) {
+    load_codes<S, Routed>(params, block, rings.weights());
+  } else if constexpr (Config<S>::kScaleBytes != 0) {
+    load_scales<S, Routed>(params, block, rings.weights());
+  }
+}
+
+template <Scheme S>
+__device__ __forceinline__ void multiply(const Params& params, int block, ptx::Shared start) {
+  const bool routed = params.expert_count != 0;
+  if (routed) ExpertSchedule<S>(params).make();
+  const Rings<S> rings = rings_of<S>(params, block, routed, __reduce_max_sync(~0U, start));  // so it stays uniform
+  ptx::grow_registers<Config<S>::kMultiplierRegisters>();
   Ring weights = rings.weights();
   Ring tokens = rings.tokens();
   std::uint32_t strain = 0;
-  for_each_tile<S>(params, block, false, [&](const Tile& tile) __attribute__((always_inline)) {
+  for_each_tile<S>(params, block, routed, false, [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA {
     strain = max(strain, multiply_tile<S>(tile, weights, tokens));
   });
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
     const bool strained = ptx::sync_threads_or<kMultipliers>(strain >= kTooLarge);  // it also orders the stores
     if (!params.has_token_flags && !strained) return;
-    for_each_tile<S>(params, static_cast<int>(ptx::opaque(block)), false,
-                     [&](const Tile& tile) { repair_tile(tile, strained); });
+    for_each_tile<S>(params, static_cast<int>(ptx::opaque(block)), routed, false,
+                     [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA { repair_tile(tile, strained); });
   }
 }
 
 template <Scheme S>
 __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_constant__
                                                                    typename Config<S>::Arguments params) {
-  constexpr bool kHasScales = Config<S>::kScaleBytes != 0;
   const int block = static_cast<int>(ptx::cluster_in_grid());
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
   // Or the compiler finds this address anew in each stage, which is slow.
   const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
-  const ExpertSchedule<S> experts(params);
   Rings<S>::init(start, warp);
-  if (params.expert_count != 0) experts.make(warp);
   __syncthreads();
   if (params.ends_pass || params.continues_pass) ptx::allow_next_kernel();
-  const Rings<S> rings{
-      start, params.expert_count != 0 ? experts.layout() : params.layouts[params.schedule.team_of_block[block]]};
 
-  if (warp < kLoaderWarps) {
-    ptx::shrink_registers<Config<S>::kLoaderRegisters>();
-    if (warp == kTokenWarp) {
-      load_tokens<S>(params, block, rings.tokens());
-    } else if (warp == kCodeWarp) {
-      load_codes<S>(params, block, rings.weights());
-    } else if constexpr (kHasScales) {
-      load_scales<S>(params, block, rings.weights());
-    }
-  } else {
-    ptx::grow_registers<Config<S>::kMultiplierRegisters>();
-    multiply<S>(params, block, rings);
-  }
+  if (warp >= kLoaderWarps) return multiply<S>(params, block, start);
+  ptx::shrink_registers<Config<S>::kLoaderRegisters>();
+  params.expert_count == 0 ? load<S, false>(params, block, warp, start) : load<S, true>(params, block, warp, start);
 }
 
 template <Scheme S>

@@ -145,7 +145,6 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.schedule = plan::Schedule::endless(hardware.multiprocessors);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
   params.groups[0].tiling.stages = plan::stage_count(product.a.cols) << params.splits;
-  params.groups[0].tiling.bands = ceil_div(plan.expected_rows, kTileRows);
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
     run(params, plan.route.scheme, stream);

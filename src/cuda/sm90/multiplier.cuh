@@ -65,7 +65,7 @@ struct TileState {
   StowedTile stowed;
   HeldTerms held;
   Parking parking;
-  bool finished;
+  bool direct;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
@@ -78,10 +78,10 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     constexpr int kTokens = Most * kStep;
     LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
-    if (const Tile summed = state.stowed.tile(); summed.group.direct) {
+    if (state.direct) {
+      const Tile summed = state.stowed.tile();
       const Staging<plan::uses_fp8_cores(S)> staging(summed, plan::uses_fp8_cores(S) ? weights : tokens);
       StoreOf<S>(summed, state.held, staging, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
-      state.finished = !is_staged(summed);
     } else {
       state.parking.park<kTokens>(loop.sums);
     }
@@ -160,9 +160,8 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
   const Rows columns{tile.weights.first + warp / 2 * 32, min(32, tile.weights.count - warp / 2 * 32)};
   if (__any_sync(~0U, strained || flagged) == 0 || columns.count <= 0) return;
   const Product product{tile.a(), tile.b(), tile.epilogue()};
-  const Epilogue& epilogue = product.epilogue;
   std::uint32_t unfit = unfit_rows(product, columns);
-  if (unfit != 0 && epilogue.ending != Ending::plain) unfit = ~0U;  // their neighbours' sums are gone
+  if (unfit != 0 && is_staged(tile)) unfit = ~0U;  // their neighbours' sums are gone
 #pragma unroll 1
   for (int t = tile.skipped + warp % 2; t < tile.tokens.count; t += 2) {
     const std::uint32_t chosen = flags != nullptr && flags[t] != 0 ? ~0U : unfit;
@@ -170,6 +169,9 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
     const int m = tile.tokens.first + t;
     const int source = tile.params.experts.source_of(m);
     const float sum = sum_again(product, columns, chosen, 0, [&](int k) { return product.a.value(source, k); });
+    // Opaque, or all that any ending needs would be held in registers throughout.
+    const Epilogue epilogue = part_of(tile.params.groups[ptx::opaque(tile.group_index)].product.epilogue,
+                                      tile.params.experts.epilogue, tile.expert);
     store_columns(epilogue, m, columns.first, lane < columns.count && (chosen >> lane & 1) != 0, sum,
                   epilogue.column(columns.first + min(lane, columns.count - 1)), epilogue.row(m));
   }
@@ -177,7 +179,7 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
 
 /// Whatever sum_tile has left to do. Returns the greatest strain in the cluster.
 template <Scheme S>
-__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const TileState& state, Ring& ring,
+__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const TileState& state, const Ring& ring,
                                                      std::uint32_t strain) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   const int cluster = tile.params.cluster;
@@ -192,7 +194,7 @@ __device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const Til
     store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
                  state.parking, octets, share);
   }
-  if (is_staged(tile)) staging.store_runs(tile, share);
+  if (is_staged(tile)) staging.finish(tile, share);
   staging.release(tile, ring);
   __syncwarp();
   if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
@@ -204,10 +206,16 @@ template <Scheme S>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   Parking::Local local;
-  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, false};
+  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, tile.group.direct};
+  const bool finished = state.direct && !is_staged(tile);
   TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
   const std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
-  return state.finished ? strain : finish_tile<S>(state.stowed.tile(), state, kExchanged ? weights : tokens, strain);
+  if (finished) return strain;
+  Ring& ring = kExchanged ? weights : tokens;
+  const Tile summed = state.stowed.tile();
+  const std::uint32_t greatest = finish_tile<S>(summed, state, ring, strain);
+  ring.skip(staging_slots<kExchanged>(summed));
+  return greatest;
 }
 
 }  // namespace blockscale::cuda::sm90

@@ -26,8 +26,10 @@ class ScaleByteLoader {
         place_(place),
         blocks_(b_.cols / (kStageK / Blocks)) {}
 
+  /// Only experts are gated.
+  template <bool Routed>
   __device__ __forceinline__ void load(Ring& ring) const {
-    if (scales_ != nullptr && tile_.gate().half != 0) {
+    if (Routed && scales_ != nullptr && tile_.gate().half != 0) {
       load_halves(ring);
     } else if (scales_ == nullptr || (tile_.group.scale_transport == Transport::tma && is_second_warp())) {
       fill_stages(tile_, ring, [&](int) { ring.publish(); });

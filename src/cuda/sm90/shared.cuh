@@ -12,10 +12,9 @@ extern __shared__ __align__(1024) std::uint8_t shared_memory[];
 inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
 
 inline constexpr int kBarrierPlace = kSharedBytes - kBarrierBytes;
-inline constexpr int kCutCostPlace = kBarrierPlace + 2 * kRingBarrierBytes;
+inline constexpr int kChoicePlace = kBarrierPlace + 2 * kRingBarrierBytes;
 inline constexpr int kTermPlace = kBarrierPlace - kTermBytes;
 inline constexpr int kExpertTablePlace = kTermPlace - kExpertTableBytes;
-static_assert(kCutCostPlace + kTileSizes.size() * sizeof(std::uint32_t) <= kSharedBytes);
 
 template <class T>
 __device__ __forceinline__ T* shared_at(int place) {

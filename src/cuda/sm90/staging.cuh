@@ -59,24 +59,26 @@ class Staging {
   }
 
   /// Eight lanes take 128 columns of a row, so that their stores are one line. It is one loop for all widths.
-  __device__ __forceinline__ void store_runs(const Tile& tile, const OctetShare& share) const {
+  __device__ __forceinline__ void finish(const Tile& tile, const OctetShare& share) const {
     const Epilogue epilogue = tile.epilogue();
     const auto thread = static_cast<int>(multiplier_thread());
     const Rows rows = Exchanged ? tile.weights : tile.tokens;
     const Rows columns = Exchanged ? tile.tokens : tile.weights;
     Exchanged ? __syncwarp() : ptx::sync_threads<kMultipliers>();  // there a warp reads only what it stored
+    store_runs<1>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
 #pragma unroll 1
-    for (int step = 0; share[Exchanged ? step / 4 * 16 : step * 4] * kOctet < tile.tokens.count; ++step) {
-      const int row = Exchanged ? thread / 32 * 16 + step % 4 * 4 + thread % 32 / 8
-                                : share[step * 4 + thread / 64] * kOctet + thread % 64 / 8;
-      const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
-      const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
-      const ptx::Shared from = start_ + (present ? 2 * place(row, column) : 0);
-      store_run<1>(epilogue, {load_run_pairs(from), rows.first + row, columns.first + column, present});
-    }
+      for (int step = 0; share[Exchanged ? step / 4 * 16 : step * 4] * kOctet < tile.tokens.count; ++step) {
+        const int row = Exchanged ? thread / 32 * 16 + step % 4 * 4 + thread % 32 / 8
+                                  : share[step * 4 + thread / 64] * kOctet + thread % 64 / 8;
+        const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
+        const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
+        const ptx::Shared from = start_ + (present ? 2 * place(row, column) : 0);
+        store(load_run_pairs(from), rows.first + row, columns.first + column, present);
+      }
+    });
   }
 
-  __device__ __forceinline__ static void release(const Tile& tile, Ring& ring) {
+  __device__ __forceinline__ static void release(const Tile& tile, Ring ring) {
 #pragma unroll 1
     for (int i = 0; i < staging_slots<Exchanged>(tile); ++i) {
       ptx::fence_async_proxy();  // TMA fills the slot next

@@ -18,6 +18,7 @@ struct Tile {
   int first_stage;  ///< This block's share of K.
   int stages;
   bool waits;
+  bool shares_b;  ///< Other tiles read its rows of b too.
 
   /// With the expert's part of each operand.
   [[nodiscard]] __device__ Matrix a() const { return part_of(group.product.a, params.experts.a, expert); }
@@ -42,20 +43,22 @@ struct Tile {
 /// Calls visit(tile) for each of a block's tiles. A whole warp calls it.
 /// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
 template <Scheme S, class Visit>
-__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool reads_expansion, Visit visit) {
+__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool routed, bool reads_expansion,
+                                              Visit visit) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   plan::TileWalk walk(params.schedule, block);
   do {
     const GroupParams& group = params.groups[walk.group()];
     const Tiling& tiling = group.tiling;
     ExpertTile place{};
-    if (params.expert_count != 0) {
-      place = ExpertSchedule<S>(params).find(walk.snaking_tile());
+    if (routed) {
+      place = ExpertSchedule<S>(params).find(walk.round());
       if (place.a_rows.count == 0) return;
     } else {
       const auto part = [](unsigned index, int size, const Matrix& x) {
         return Rows{static_cast<int>(index) * size, min(size, x.rows - static_cast<int>(index) * size)};
       };
+      place.shares_b = tiling.order.a_parts > 1;
       const auto [a_part, b_part] = tiling.order.place_of(walk.tile());
       place.a_rows =
           kExchanged ? part(a_part, kTileRows, group.product.b) : part(a_part, tiling.tokens, group.product.a);
@@ -67,7 +70,7 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
                kExchanged ? place.b_rows : place.a_rows, kExchanged ? 0 : place.skipped,
                rank * tiling.stages + min(rank, tiling.extra_stages),
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
-               !params.continues_pass && (kExchanged || reads_expansion)});
+               !params.continues_pass && (kExchanged || reads_expansion), place.shares_b});
   } while (walk.advance());
 }
 
@@ -89,8 +92,9 @@ class StowedTile {
       return __reduce_add_sync(~0U, lane == i ? own : 0);
     };
     const int group = part(0);
-    return {params_, params_.groups[group], group, part(1), {part(2), part(3)}, {part(4), part(5)}, part(6), 0, 0,
-            false};
+    return {
+        params_, params_.groups[group], group, part(1), {part(2), part(3)}, {part(4), part(5)}, part(6), 0, 0, false,
+        false};
   }
 
  private:
