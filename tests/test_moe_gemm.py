@@ -187,7 +187,7 @@ def test_pitfall_31_one_graph_serves_routings_written_just_before(gpu, kinds, mo
     with torch.cuda.graph(graph):
         out.zero_()
         bs.gemm(zeros, ones, written.view(torch.float32)[None], bias=source.view(torch.float32))
-        bs.moe_gemm(a, b, **{mode: written}, out=out)
+        bs.moe_gemm(a, b, **{mode: written}, out=out, backend=gpu.backend)
     for i in range(1000 if kinds[0] == "bfloat16" else 20):
         source.copy_(table[i % 4])
         graph.replay()

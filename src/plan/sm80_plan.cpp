@@ -39,10 +39,6 @@ Block best_narrow_block(int tokens, const Hardware& hardware, LoadOf load_of) {
   return {tokens, std::ranges::min({8, 4, 2, 1}, {}, time)};
 }
 
-int power_within(std::int64_t wanted, std::int64_t most) {
-  return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most)));
-}
-
 /// Of each one's a.
 std::int64_t values_in(std::span<const Product> products) {
   return std::int64_t{products[0].a.rows} * products[0].a.cols;
@@ -91,17 +87,17 @@ Quantizing share_quantizing(std::span<const Product> products) {
   constexpr std::int64_t kBytesInCache = 2 << 20;
   const std::int64_t words = std::int64_t{kMaxCluster} * kNarrowWarps;
   const std::int64_t bytes = round_up(2 * values_in(products) + 4 * words, kWorkspaceAlignment);
-  return {power_within(kBytesInCache / bytes / std::ssize(products), 128), bytes};
+  const std::uint64_t copies = std::clamp<std::int64_t>(kBytesInCache / bytes / std::ssize(products), 1, 128);
+  return {static_cast<int>(std::bit_floor(copies)), bytes};
 }
 
-int early_stages() { return 3; }
-
 int quantizing_cluster(std::span<const Product> products, const Block& block, const Hardware& hardware) {
-  // A cluster's barrier takes as long as a few runs for each thread. Large clusters start late on a GPU that is full.
+  // A pair's barrier takes as long as two runs for each thread. Larger clusters are also placed unevenly, and on a GPU
+  // that is full they start late.
+  const std::int64_t runs = values_in(products) / (std::int64_t{32} * kNarrowWarps * kRunLength);
   const bool is_full =
       8 * load_of(products, block).blocks > std::int64_t{7} * kResidentBlocks * hardware.multiprocessors;
-  return power_within(values_in(products) / (std::int64_t{32} * kNarrowWarps * kRunLength * 2),
-                      is_full ? 2 : kMaxCluster);
+  return runs <= 2 ? 1 : runs <= 24 || is_full ? 2 : kMaxCluster;
 }
 
 }  // namespace blockscale::plan::sm80

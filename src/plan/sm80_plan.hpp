@@ -32,9 +32,8 @@ constexpr int shared_bytes(Scheme scheme, int tokens) {
 
 /// What each block of a launch has.
 struct Block {
-  int tokens;            ///< 8, 16 or kTiledTokens.
-  int warps_a_tile;      ///< A power of two.
-  int stages_ahead = 0;  ///< That a warp asks L2 for, beyond those that it loads.
+  int tokens;        ///< 8, 16 or kTiledTokens.
+  int warps_a_tile;  ///< A power of two.
 
   [[nodiscard]] constexpr int rows() const { return warps_in_block(tokens) / warps_a_tile * kTileRows; }
 };
@@ -64,6 +63,5 @@ inline constexpr int kRunsAtOnce = 4;  ///< That a thread loads to quantize.
 
 /// The blocks that share that work.
 int quantizing_cluster(std::span<const Product> products, const Block& block, const Hardware& hardware);
-int early_stages();
 
 }  // namespace blockscale::plan::sm80

@@ -61,7 +61,7 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
 constexpr int stage_cycles(const SchemeTraits& traits, int tokens) {
   const int tensor_cores = tokens * traits.token_bytes / 32;
   const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
-  return std::max(std::max(tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles), loads);
+  return std::max({tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
 }
 
 /// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.

@@ -79,7 +79,7 @@ struct Tally {
   [[nodiscard]] BLOCKSCALE_INLINE float busiest(const Deal& deal, unsigned blocks, unsigned b_parts) const {
     const auto most = static_cast<float>(deal.rounds + (deal.extra != 0 ? 1 : 0));
     const float with_dearest = b_parts > blocks - deal.extra ? most : std::max(static_cast<float>(deal.rounds), 1.0F);
-    return std::max(std::max(1.04F * mean, most * cheapest), dearest + (with_dearest - 1) * cheapest);
+    return std::max({1.04F * mean, most * cheapest, dearest + (with_dearest - 1) * cheapest});
   }
 };
 

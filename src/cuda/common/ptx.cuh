@@ -39,6 +39,20 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
+/// One load from global memory. In C++ it is split up, to share code with a nearby unaligned path.
+__device__ __forceinline__ uint4 load(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
+}
+
+/// An address in global memory, some steps further on. In C++ that takes several instructions.
+__device__ __forceinline__ const std::uint8_t* advanced(const std::uint8_t* address, unsigned steps, unsigned step) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(step));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // Single stores to either global or shared memory.
 
 __device__ __forceinline__ void store(void* to, std::uint32_t v) { asm volatile("st.u32 [%0], %1;" ::"l"(to), "r"(v)); }
@@ -188,8 +202,10 @@ __device__ __forceinline__ void copy_async_16(Shared to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// Waits for this thread's copies.
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for the copies that this thread has committed.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 /// Keeps the barrier's phase open until this thread's copy_async calls so far have landed. It is not an arrival.
 __device__ __forceinline__ void barrier_track_copies(Shared barrier) {

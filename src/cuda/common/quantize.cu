@@ -71,12 +71,12 @@ class HeldRuns {
     if (is_aligned(source_, sizeof(uint4))) {
       each_valid(piece, [&](Words& words, unsigned at) {
         for (std::size_t i = 0; i < words.size(); ++i)
-          words[i] = __ldca(reinterpret_cast<const uint4*>(source(at)) + i);
+          words[i] = ptx::load(reinterpret_cast<const uint4*>(source(at)) + i);
       });
     } else {
       each_valid(piece, [&](Words& words, unsigned at) {
         RunBits<In> bits;
-        for (int i = 0; i < kRunLength; ++i) bits[i] = __ldca(source(at) + i);
+        for (int i = 0; i < kRunLength; ++i) bits[i] = source(at)[i];
         words = bits_as<Words>(bits);
       });
     }

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(32 * warps_in_block(Tokens),
 
   Stream<S, Splits, Tokens / kOctet> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));
   // With more bits, it takes what the running call needs.
-  if (DecoderOf<S>::kBits < 8 && !routed) stream.prefetch(share.index, share.count, 1);
+  if (DecoderOf<S>::kBits < 8 && !routed) stream.prefetch(share.index);
   if (share.index == 0 && lane < weights.count) {
     prefetch(epilogue().b_scale, product.epilogue.gate.row_of_b(weights.first + lane));
     prefetch(epilogue().bias, product.epilogue.gate.row_of_b(weights.first + lane));
@@ -50,13 +50,13 @@ __global__ __launch_bounds__(32 * warps_in_block(Tokens),
   std::uint32_t unfit = 0;
   if constexpr (kMayQuantize) {
     if (params.quantizes) [[unlikely]] {
-      unfit = quantize_tokens(params, work, [&] { stream.prefetch(share.index, share.count, params.early_stages); });
+      unfit = quantize_tokens(params, work, [&] { stream.prefetch(share.index); });
     }
   }
   if (static_cast<int>(threadIdx.x) < work.tokens.count && work.group.token_flags != nullptr) {
     unfit = *flag_of(params, work, static_cast<int>(threadIdx.x));
   }
-  if (kTiled || weights.count > 0) stream.run(share.index, share.count, params.stages_ahead);
+  if (kTiled || weights.count > 0) stream.run(share.index, share.count);
 
   const TileStore store{work.tokens, weights, share, epilogue().column(min(weights.first + lane, product.b.rows - 1))};
   Parts parts{shared_memory + (warp - share.index) * Tokens * kPartStride, Tokens, share.count,

@@ -42,7 +42,6 @@ GroupParams describe(const Product& product, const plan::Route& route, const std
 std::int64_t describe_quantizing(std::span<const Product> products, const QuantizingInput& quantizing, Params& params) {
   const Quantizing shared = share_quantizing(products);
   params.quantizes = true;
-  params.early_stages = early_stages();
   params.copies = shared.copies;
   params.token_step = shared.copy_bytes;
   params.quantizing = quantizing;
@@ -52,7 +51,6 @@ std::int64_t describe_quantizing(std::span<const Product> products, const Quanti
 
 void run(Params& params, const plan::Route& route, const Block& block, std::int64_t blocks, cudaStream_t stream) {
   params.share_shift = std::countr_zero<unsigned>(block.warps_a_tile);
-  params.stages_ahead = block.stages_ahead;
   launch_dependent(kernel_of(route.scheme, route.splits, block.tokens),
                    {dim3(blocks), dim3(32 * warps_in_block(block.tokens)), shared_bytes(route.scheme, block.tokens),
                     static_cast<int>(params.cluster)},

@@ -51,10 +51,16 @@ __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, c
       pairs = round_to_odd(input.rotate(wide, row, col));
     }
     if (!round_to_mxfp8(pairs, rule)) unfit |= 1U << row;
-    const auto pieces = bits_as<std::array<uint4, 2>>(pairs);
-#pragma unroll
-    for (unsigned i = 0; i < 2 && index < runs; ++i)
-      store_word(reinterpret_cast<uint4*>(values) + 2 * index + i, pieces[i]);
+    // The two lanes of a block trade pieces, so that each store fills whole sectors.
+    const bool odd = thread % 2 != 0;
+    const auto [front, back] = bits_as<std::array<uint4, 2>>(pairs);
+    const uint4 traded =
+        each_pair(odd ? front : back, [](std::uint32_t word) { return __shfl_xor_sync(~0U, word, 1); });
+    if (index < runs) {
+      uint4* const to = reinterpret_cast<uint4*>(values) + 2 * index - thread % 2;
+      store_word(to, odd ? traded : front);
+      store_word(to + 2, odd ? back : traded);
+    }
   }
   unfit = __reduce_or_sync(~0U, unfit);
   if (params.cluster == 1) {

@@ -51,9 +51,7 @@ __device__ __forceinline__ double quantized_value(const QuantizingInput& how, co
   const RunValues run = how.input.read(a, row, col / kRunLength * kRunLength);
   float amax = run_amax<Float32>(bits_as<RunBits<Float32>>(run));
   amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, kRunLength));
-  RunValues own{};
-#pragma unroll
-  for (int i = 0; i < kRunLength; ++i) own[0] = i == col % kRunLength ? run[i] : own[0];
+  const RunValues own{run[col % kRunLength]};
   const QuantizedRun quantized = Mxfp8Rules(how.rule, {}).quantize(own, amax);
   return static_cast<double>(E4M3::decode(quantized.codes[0])) * E8M0::decode(quantized.scale);
 }

@@ -27,8 +27,6 @@ struct GroupParams {
 
 struct Params {
   int share_shift;  ///< Two to this power is the number of warps that share a tile.
-  int stages_ahead;
-  int early_stages;  ///< That a warp asks L2 for while it quantizes.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
   bool quantizes = false;
   std::uint32_t cluster = 1;          ///< The blocks that quantize the tokens together.

@@ -64,39 +64,34 @@ class Stream {
     }
   }
 
-  /// Asks L2 for the weights of some stages. That is safe even while the kernel before this one still writes them.
-  __device__ __forceinline__ void prefetch(unsigned stage, int step, int count) const {
-#pragma unroll 1
-    for (; count > 0; --count, stage += step) {
+  /// Asks L2 for a stage's weights. That is safe even while the kernel before this one still writes them.
+  __device__ __forceinline__ void prefetch(unsigned stage) const {
+    const unsigned own = min(stage, last_stage_);
 #pragma unroll
-      for (int i = 0; i < kRows && stage <= last_stage_; ++i) {
-        ptx::prefetch(codes_[i] + std::uint64_t{stage} * code_step_);
-        if (has_scales()) ptx::prefetch(scales_[i] + std::uint64_t{stage} * scale_step_);
-      }
+    for (int i = 0; i < kRows; ++i) {
+      ptx::prefetch(ptx::advanced(codes_[i], own, code_step_));
+      if (has_scales()) ptx::prefetch(ptx::advanced(scales_[i], own, scale_step_));
     }
   }
 
-  /// While a stage is multiplied, the next one is on its way, and L2 is fetching `ahead` more.
-  __device__ __forceinline__ void run(int first, int step, int ahead) {
+  /// While a stage is multiplied, the next one is on its way.
+  __device__ __forceinline__ void run(int first, int step) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
+    TokenScales token_scales = fetch_tokens(first);
     std::array<Batch, kBatches> batches;
 #pragma unroll
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
-    TokenScales token_scales = fetch_tokens(first);
-    prefetch(first + step, step, ahead);
 #pragma unroll 1
     for (int next = first + step; next < stages + step; next += step) {
-      const std::array current = batches;
-      // After the last stage it loads that again, since a condition would cost a second copy of every register.
-      if (kBatches == 1) batches[0] = load(next < stages ? next : next - step, 0);
-      if (ahead != 0) prefetch(next + ahead * step, step, 1);
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
-        add(current[i], current_scales, i * kBatch);
+        const Batch current = batches[i];
+        if (kBatches == 1 && next < stages) batches[i] = load(next, i * kBatch);
+        add(current, current_scales, i * kBatch);
         if (kBatches > 1 && next < stages) batches[i] = load(next, i * kBatch);
       }
     }
@@ -149,13 +144,13 @@ class Stream {
     Batch loaded;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      loaded.codes[i] = load_codes<Aligned>(codes_[first + i] + std::uint64_t{own} * code_step_, whole);
+      loaded.codes[i] = load_codes<Aligned>(ptx::advanced(codes_[first + i], own, code_step_), whole);
       loaded.scales[i] = Decoder::kBlank;
     }
     const auto load_scales = [&](unsigned of_stage, auto read) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        loaded.scales[i] = read(scales_[first + i] + std::uint64_t{of_stage} * scale_step_);
+        loaded.scales[i] = read(ptx::advanced(scales_[first + i], of_stage, scale_step_));
     };
     if (has_fp32_scales()) {  // it multiplies the sums of all four lanes, so it must be the stage's own
       load_scales(stage, [](const std::uint8_t* from) { return *reinterpret_cast<const std::uint32_t*>(from); });

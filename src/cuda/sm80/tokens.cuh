@@ -41,6 +41,7 @@ class TokenSlots {
       for (int row = 0; row < kRows; row += kStep) ptx::store_shared_16(to + row * kRowBytes, {});
     }
     __syncwarp();
+    ptx::commit_copies();  // any later, and waiting for them would be waiting for later loads too
   }
 
   /// Waits for the slot that is being filled, and makes it the one to read.

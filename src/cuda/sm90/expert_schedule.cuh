@@ -29,11 +29,12 @@ class ExpertSchedule {
     if (kExchanged) ptx::wait_for_previous_kernel();
     const auto own = static_cast<int>(multiplier_thread());
     const Rows rows = rows_of(own);
-    const auto [choice, cycles] = cost(own / 32);
+    const int warp = own / 32;
+    const auto [choice, cycles] = cost(warp);
     // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
     auto* const bids = shared_at<unsigned>(kChoicePlace + sizeof(Choice));
-    bids[own / 32] =
-        bits_as<unsigned>(cycles * static_cast<float>(128 + own / 32)) / kMultiplierWarps * kMultiplierWarps + own / 32;
+    bids[warp] =
+        bits_as<unsigned>(cycles * static_cast<float>(128 + warp)) / kMultiplierWarps * kMultiplierWarps + warp;
     ptx::sync_threads<kMultipliers>();
     const unsigned cut = __reduce_min_sync(~0U, bids[own % kMultiplierWarps]) % kMultiplierWarps;
     if (cut == choice.cut) *shared_at<Choice>(kChoicePlace) = choice;

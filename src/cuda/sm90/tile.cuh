@@ -88,7 +88,7 @@ class StowedTile {
   /// It has no stages left. A whole warp calls it.
   [[nodiscard]] __device__ __forceinline__ Tile tile() const {
     // Reductions give uniform registers, and shuffles do not.
-    const auto part = [own = own_, lane = ptx::opaque(threadIdx.x) % 32](unsigned i) {
+    const auto part = [own = own_, lane = ptx::opaque(threadIdx.x) % 32](unsigned i) -> int {
       return __reduce_add_sync(~0U, lane == i ? own : 0);
     };
     const int group = part(0);
