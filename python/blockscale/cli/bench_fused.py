@@ -98,14 +98,16 @@ class QuantizedOutput:
 
 
 _DENSE_SHAPES = ("4096x4096", "16384x1024", "7168x16384")
+_OUTPUT_CASES = [*_cases(), *_cases((512, 4096), ["16384x1024"])]
+"""A short K leaves the least room for an ending."""
 FORMS: list[QuantizedInput | QuantizedOutput] = [
     QuantizedInput(bs.Quant("mxfp8"), "mxfp8", _cases((1, 8, 16, 128, 4096), _DENSE_SHAPES)),
     *(QuantizedInput(bs.Quant("mxfp8"), b, _cases((1, 16), _DENSE_SHAPES)) for b in ("mxfp4", "nvfp4")),
     *(QuantizedInput(bs.Quant(format, "row"), format, _cases()) for format in ("nvfp4", "mxfp6_e2m3", "fp8")),
     QuantizedInput(bs.Quant("fp8_block", block=(1, 128)), "fp8_block", _cases()),
     QuantizedInput(bs.Quant("mxfp8", rule="rows"), "mxfp8", _cases(shapes=["1024x4096"]), rope=True),
-    *(QuantizedOutput(format, "bfloat16", "nvfp4", _cases()) for format in BLOCK_ERROR),
-    QuantizedOutput("mxfp8", "fp8_block", "fp8_block", _cases()),
+    *(QuantizedOutput(format, "bfloat16", "nvfp4", _OUTPUT_CASES) for format in BLOCK_ERROR),
+    QuantizedOutput("mxfp8", "fp8_block", "fp8_block", _OUTPUT_CASES),
 ]
 
 

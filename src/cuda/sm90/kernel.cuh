@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/sm90/multiplier.cuh"
+#include "cuda/sm90/repair.cuh"
 #include "cuda/sm90/scale_loader.cuh"
 
 namespace blockscale::cuda::sm90 {

@@ -1,7 +1,6 @@
 // A tile, and how a stage of it lies in shared memory. Every warp role shares these.
 #pragma once
 
-#include "cuda/common/repair.cuh"
 #include "cuda/sm90/expert_schedule.cuh"
 
 namespace blockscale::cuda::sm90 {

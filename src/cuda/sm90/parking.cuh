@@ -1,0 +1,112 @@
+// The sums of a tile that cannot be stored straight from registers.
+#pragma once
+
+#include "cuda/sm90/sums.cuh"
+#include "cuda/sm90/tile.cuh"
+
+namespace blockscale::cuda::sm90 {
+
+/// Where a thread's sums wait for their store: in local memory, or for a cluster, where a block has one tile, in the
+/// shared memory that the rings have left.
+class Parking {
+ public:
+  static constexpr int kAtOnce = 4;
+
+  using Local = std::array<float4, kMaxTokens / kOctet>;
+
+  __device__ Parking(Local& local, const Params& params) : local_(local), cluster_(params.cluster) {}
+
+  __device__ static float4* shared(int octet) {
+    return shared_at<float4>(0) + multiplier_thread() + octet * kMultipliers;
+  }
+
+  template <int Tokens>
+  __device__ __forceinline__ void park(const Sums<Tokens>& sums) const {
+    const auto copy = [&](float4* to, int stride) {
+#pragma unroll
+      for (int i = 0; i < Tokens / kOctet; ++i)
+        to[i * stride] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    };
+    if (cluster_ == 1) return copy(local_.data(), 1);
+    ptx::sync_threads<kMultipliers>();  // until both warpgroups are done with the rings
+    copy(shared(0), kMultipliers);
+  }
+
+  /// Those of the next few octets of a share. Past the last of the `octets`, it repeats that one.
+  [[nodiscard]] __device__ __forceinline__ auto read(const OctetShare& share, int done, int octets) const {
+    std::array<Sums<kOctet>, kAtOnce> sums;
+    const ptx::Shared start = ptx::shared_address(shared(0));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int octet = min(share[done + i], octets - 1);
+      const float4 own =
+          cluster_ == 1 ? local_[octet] : bits_as<float4>(ptx::load_shared_16(start + octet * kOctetStep));
+      sums[i] = {own.x, own.y, own.z, own.w};
+    }
+    return sums;
+  }
+
+  static constexpr int kOctetStep = kMultipliers * sizeof(float4);  ///< In shared memory.
+
+ private:
+  Local& local_;
+  const std::uint8_t& cluster_;
+};
+
+/// A block of a cluster replaces its sums of its share of octets by all blocks' total, added in their order.
+/// It returns the greatest of their strains, which travel as one more octet.
+template <bool Repairs>
+__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain) {
+  constexpr int kAtOnce = 8;
+  float4* const parked = Parking::shared(0);
+  const auto read = [start = ptx::shared_address(parked)](int octet, int block) {
+    return ptx::load_cluster_16(start + octet * Parking::kOctetStep, block);
+  };
+  parked[octets * kMultipliers].x = static_cast<float>(strain);
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+  float greatest = 0;
+#pragma unroll 1
+  for (int done = 0; share[done] < octets; done += kAtOnce) {
+    std::array<float4, kAtOnce> totals{};
+#pragma unroll 1
+    for (int block = 0; block < share.blocks; ++block) {
+      std::array<float4, kAtOnce> parts{};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (share[done + i] < octets) parts[i] = read(share[done + i], block);
+      }
+      if (Repairs) greatest = fmaxf(greatest, read(octets, block).x);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        totals[i] = {totals[i].x + parts[i].x, totals[i].y + parts[i].y, totals[i].z + parts[i].z,
+                     totals[i].w + parts[i].w};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (share[done + i] < octets) parked[share[done + i] * kMultipliers] = totals[i];
+    }
+  }
+  return static_cast<std::uint32_t>(greatest);
+}
+
+/// Stores a share of octets. It is one loop, so that it need not be compiled for each width.
+template <class Store>
+__device__ __forceinline__ void store_parked(const Store& store, DType dtype, const Parking& parked, int octets,
+                                             const OctetShare& share) {
+  with_dtype(dtype, [&]<class Out>(Out) {
+    auto next = parked.read(share, 0, octets);
+#pragma unroll 1
+    for (int done = 0; share[done] < octets; done += Parking::kAtOnce) {
+      const auto sums = next;
+      next = parked.read(share, done + Parking::kAtOnce, octets);
+#pragma unroll
+      for (int i = 0; i < Parking::kAtOnce; ++i) {
+        if (share[done + i] < octets) store.template general<Out>(share[done + i], sums[i]);
+      }
+    }
+  });
+}
+
+}  // namespace blockscale::cuda::sm90
