@@ -62,7 +62,7 @@ def test_demo(place):
 
 
 def test_bench_writes_a_table_and_json(place, tmp_path):
-    text, report = bench(place, tmp_path, "3,40x1024x2048", "--explain")
+    text, report = bench(place, tmp_path, "3,40x1024x2048", "--explain", "--backend", place.backend)
     assert report.keys() >= {"version", "device", "scale_layout", "columns", "results", "geometric_mean_microseconds"}
     (case,) = report["results"]
     assert case.keys() >= {"case", "microseconds", "host_microseconds", "error", "peer_failures", "plan"}

@@ -190,7 +190,7 @@ def test_a_thread_with_no_current_device_fails(gpu, shape):
     expected, out = gpu.verify(a, b), gpu.poisoned(*shape[:2])
     torch.cuda.synchronize()
     with ThreadPoolExecutor(1) as fresh:
-        fresh.submit(bs.gemm, a, b, out).result()
+        fresh.submit(bs.gemm, a, b, out, backend=gpu.backend).result()
     torch.cuda.synchronize()
     assert_same_bits(out, expected)
     with pytest.raises(ValueError, match=f"b is on {gpu.device}; expected cpu, where a is"):

@@ -186,7 +186,7 @@ def test_weights_and_terms_that_the_product_before_has_just_written(gpu, kinds, 
     with torch.cuda.graph(graph):
         buffer.zero_()
         fill()
-        bs.gemm(a, written, out, bias=bias)
+        bs.gemm(a, written, out, bias=bias, backend=gpu.backend)
     for _ in range(10):
         out.fill_(torch.nan)
         graph.replay()
@@ -200,11 +200,11 @@ def test_gemm_follows_a_side_stream(gpu, kinds, shape):
     saved, out = b.data.clone(), torch.empty_like(expected)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        bs.gemm(a, b, out)  # so that PyTorch has this stream's memory at hand
+        bs.gemm(a, b, out, backend=gpu.backend)  # so that PyTorch has this stream's memory at hand
         b.data.zero_()
         torch.cuda._sleep(BUSY_CYCLES // 4)
         b.data.copy_(saved)
-        bs.gemm(a, b, out)
+        bs.gemm(a, b, out, backend=gpu.backend)
         assert not stream.query()
     stream.synchronize()
     assert_same_bits(out, expected)

@@ -97,7 +97,7 @@ int quantizing_cluster(std::span<const Product> products, const Block& block, co
   const std::int64_t runs = values_in(products) / (std::int64_t{32} * kNarrowWarps * kRunLength);
   const bool is_full =
       8 * load_of(products, block).blocks > std::int64_t{7} * kResidentBlocks * hardware.multiprocessors;
-  return runs <= 2 ? 1 : runs <= 24 || is_full ? 2 : kMaxCluster;
+  return runs <= 2 ? 1 : runs < 16 || is_full ? 2 : kMaxCluster;
 }
 
 }  // namespace blockscale::plan::sm80
