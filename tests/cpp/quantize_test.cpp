@@ -136,7 +136,7 @@ TEST_F(Quantize, TheCInterfaceConvertsAndPrepares) {
   const bs_quantized from = in_c(blocks.out);
   const bs_quantized to = in_c(mx.out);
   const bs_dense dense{BS_FLOAT32, shape, {values.data(), x.row_stride, x.batch_stride}};
-  const bs_quantize_options options{BS_RULE_POW2, BS_SCALE_TENSOR, {}, nullptr};
+  const bs_quantize_options options{BS_RULE_POW2, BS_SCALE_TENSOR, {}, nullptr, {}};
   ASSERT_EQ(bs_quantize(&dense, &from, nullptr, &options), BS_OK);
 
   bs_context context{BS_CPU, nullptr, workspace.data(), 0};
