@@ -3,6 +3,7 @@ project(blockscale VERSION 0.3.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_PYTHON "Build the Python package's library in place of the C++ one" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests and examples" OFF)
+option(BLOCKSCALE_MODEL "For tests: run the Blackwell kernels on Hopper, against a model of their instructions" OFF)
 option(BLOCKSCALE_WERROR "Make warnings errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -47,6 +48,8 @@ add_library(blockscale_objects OBJECT
   src/cpu/reference_gemm.cpp
   src/cpu/tiles.cpp
   src/plan/backend.cpp
+  src/plan/blackwell_plan.cpp
+  src/plan/guard.cpp
   src/plan/passes.cpp
   src/plan/prepared.cpp
   src/plan/route.cpp
@@ -68,54 +71,13 @@ if(OpenMP_FOUND)
   target_link_libraries(blockscale_objects PUBLIC OpenMP::OpenMP_CXX)
 endif()
 
+# All of the library's code. The Blackwell kernels are apart from the rest, so that tests can link others in their place.
+add_library(blockscale_code INTERFACE)
+target_link_libraries(blockscale_code INTERFACE blockscale_objects)
+target_sources(blockscale_code INTERFACE $<TARGET_OBJECTS:blockscale_objects>)
 if(blockscale_archs)
   enable_language(CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each source names its own
-  set_property(TARGET blockscale_objects PROPERTY CUDA_ARCHITECTURES OFF)
-  find_package(CUDAToolkit 12.8 REQUIRED)
-  include(cmake/Wgmma.cmake)
-  blockscale_write_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_widths.inc")
-
-  set(portable_kernels src/cuda/common/expand.cu src/cuda/common/quantize.cu src/cuda/common/sweep.cu
-    src/cuda/common/generic.cu src/cuda/common/slots.cu)
-  # A file for each kernel, so that they compile side by side.
-  function(blockscale_instances kernel)
-    foreach(scheme IN LISTS ARGN)
-      set(instance "${PROJECT_BINARY_DIR}/generated/${kernel}_${scheme}.cu")
-      file(CONFIGURE OUTPUT "${instance}" CONTENT
-        "#define BLOCKSCALE_SCHEME ${scheme}\n#include \"cuda/${kernel}/instance.cu\"\n")
-      list(APPEND instances "${instance}")
-    endforeach()
-    set(${kernel}_kernels ${instances} PARENT_SCOPE)
-  endfunction()
-  set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16 fp8_plain)
-  blockscale_instances(sm80 ${schemes})
-  set_source_files_properties(${portable_kernels} ${sm80_kernels} PROPERTIES
-    COMPILE_OPTIONS "${blockscale_portable_code}")
-  set(has_sm90 0)
-  if(90 IN_LIST blockscale_archs AND NOT BLOCKSCALE_AMPERE_CODE)
-    set(has_sm90 1)
-    blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_blocks fp8_row_blocks)
-    set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-    # Only these are held to it. The others are bound to the registers that let several blocks fit, on every target.
-    set_property(SOURCE ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
-    target_sources(blockscale_objects PRIVATE ${sm90_kernels} src/cuda/sm90/launch.cpp)
-  endif()
-  target_sources(blockscale_objects PRIVATE ${portable_kernels} ${sm80_kernels}
-    src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/sm80/launch.cpp)
-  set(majors 0)
-  foreach(arch IN LISTS blockscale_archs)
-    math(EXPR majors "${majors} | (1 << (${arch} / 10))")
-  endforeach()
-  set_property(SOURCE src/cuda/common/runtime.cpp src/cuda/gemm.cpp APPEND PROPERTY
-    COMPILE_DEFINITIONS BLOCKSCALE_BUILT_MAJORS=${majors} BLOCKSCALE_HAS_SM90=${has_sm90})
-  # CMake 3.25 silently drops CUDA_STANDARD 20.
-  target_compile_options(blockscale_objects PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-fmad=false>")
-  target_include_directories(blockscale_objects PRIVATE "${PROJECT_BINARY_DIR}/generated")
-  set_property(TARGET blockscale_objects PROPERTY
-    CUDA_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
-  target_link_libraries(blockscale_objects PUBLIC CUDA::cudart_static)
+  include(cmake/Kernels.cmake)
 else()
   target_sources(blockscale_objects PRIVATE src/cuda/absent.cpp)
 endif()
@@ -126,7 +88,7 @@ endif()
 if(BLOCKSCALE_TESTS OR NOT BLOCKSCALE_PYTHON)
   add_library(blockscale SHARED)
   add_library(blockscale::blockscale ALIAS blockscale)
-  target_link_libraries(blockscale PRIVATE blockscale_objects)
+  target_link_libraries(blockscale PRIVATE blockscale_code)
   target_include_directories(blockscale INTERFACE
     "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
   target_compile_features(blockscale INTERFACE cxx_std_20)
@@ -146,4 +108,7 @@ endif()
 if(BLOCKSCALE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  if(BLOCKSCALE_MODEL)
+    add_subdirectory(tests/model)
+  endif()
 endif()

@@ -12,5 +12,5 @@ add_library(blockscale_python SHARED
   binding/products.cpp
   binding/qtensor.cpp
   binding/quantizers.cpp)
-target_link_libraries(blockscale_python PRIVATE blockscale_objects tvm_ffi::header tvm_ffi::shared)
+target_link_libraries(blockscale_python PRIVATE blockscale_code tvm_ffi::header tvm_ffi::shared)
 install(TARGETS blockscale_python LIBRARY DESTINATION blockscale COMPONENT python)

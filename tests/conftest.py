@@ -13,6 +13,8 @@ import blockscale as bs
 from kinds import KINDS, ROUTES
 from support import DTYPES, Target
 
+GPU_BACKENDS = ["sm90", "sm80", "sm100", "sm120"]
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,22 +38,24 @@ def pytest_configure(config):
 def available(backend):
     for device in bs.devices():
         if backend in device.backends and (device.name == "cpu" or torch.cuda.is_available()):
+            bs.init(device.name)
+            assert not any(checked.doubt for checked in bs.devices()), "sm80 would take every test in its place"
             return Target(backend, device.name)
     return pytest.skip(f"{backend} needs a GPU that this machine lacks, or is not in this build")
 
 
-@pytest.fixture(scope="session", params=["reference", "cpu", "sm90", "sm80"])
+@pytest.fixture(scope="session", params=["reference", "cpu", *GPU_BACKENDS])
 def target(request):
     return available(request.param)
 
 
-@pytest.fixture(scope="session", params=["cpu", "sm90", "sm80"])
+@pytest.fixture(scope="session", params=["cpu", *GPU_BACKENDS])
 def place(request):
     """For quantizers, and for products too large for the reference back end."""
     return available(request.param)
 
 
-@pytest.fixture(scope="session", params=["sm90", "sm80"])
+@pytest.fixture(scope="session", params=GPU_BACKENDS)
 def gpu(request):
     return available(request.param)
 

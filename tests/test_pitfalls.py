@@ -173,6 +173,12 @@ def test_a_workspace_grows_and_frees_what_a_graph_uses(gpu, kinds):
     assert all((tensor == 1).all() for tensor in bystanders)
 
 
+def test_a_kernel_that_cannot_run_returns_zeros(gpu):
+    a, b = gpu.ones(4096, 256), gpu.ones(512, 256)
+    for m in [*range(1, 131), *range(131, 4096, 197), 4096]:
+        assert gpu.product(first_rows(a, m), b).unique().tolist() == [256], m
+
+
 def test_the_current_device_is_used_in_place_of_the_tensors(gpu):
     usable = [device.name for device in bs.devices() if gpu.backend in device.backends]
     if len(usable) < 2:

@@ -46,6 +46,11 @@ def test_the_routes_reach_the_kernels_they_are_named_for(gpu):
     explain = partial(bs.explain_gemm, backend=gpu.backend)
     for kinds in MAIN_PAIRS[:-1]:
         plans = {name: explain(*gpu.pair(kinds, shape)) for name, shape in ROUTES.items()}
+        if "native kernel" in plans["wide"]:
+            assert gpu.backend in ("sm100", "sm120")
+            assert all("native kernel" in plan for plan in plans.values())
+            assert "K cut" in plans["cut"]
+            continue
         assert all("narrow kernel" in plans[name] for name in ("narrow8", "narrow16"))
         if gpu.backend == "sm90":
             assert all("wide kernel" in plans[name] for name in ("wide", "cut"))

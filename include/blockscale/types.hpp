@@ -53,8 +53,10 @@ enum class Backend : std::int32_t {
   automatic,  ///< The fastest that runs on the call's device.
   reference,  ///< Plain loops on the CPU.
   cpu,
-  sm90,  ///< Hopper GPUs.
-  sm80,  ///< Any GPU from Ampere on.
+  sm90,   ///< Hopper GPUs.
+  sm80,   ///< Any GPU from Ampere on.
+  sm100,  ///< Blackwell GPUs for data centres.
+  sm120,  ///< The other Blackwell GPUs.
 };
 
 /// `batches` matrices of `rows` by `cols` elements. Blocks of scales run along a row.

@@ -29,12 +29,12 @@ ffi::Any retype(Reader& in) {
                                          bits.device());
 }
 
-/// () -> for each device: its name, product, compute capability, processors and back ends
+/// () -> for each device: its name, product, compute capability, processors, back ends and doubt
 ffi::Any devices(Reader& /*in*/) {
   ffi::Array<ffi::Array<ffi::Any>> list;
   for (const DeviceInfo& info : blockscale::devices()) {
     list.push_back({ffi::String(device_name(info.device)), ffi::String(info.name), info.compute_capability,
-                    info.processors, names(info.backends)});
+                    info.processors, names(info.backends), ffi::String(info.doubt)});
   }
   return list;
 }

@@ -110,7 +110,7 @@ Settings read_product(Reader& in, Group& group, bool routed) {
 ffi::Any gemm(Reader& in) {
   Group group;
   const Settings settings = read_product(in, group, false);
-  return finish(GroupedGemm(group, in.call.device(), settings.options), in.call, settings);
+  return finish(GroupedGemm(group, in.call.context(), settings.options), in.call, settings);
 }
 
 /// (offsets, counts, then as for gemm)
@@ -120,7 +120,7 @@ ffi::Any moe_gemm(Reader& in) {
   Group group;
   const Settings settings = read_product(in, group, true);
   const Routing routing{in.call.counts(offsets, group.b.shape, {"offsets"}), in.call.counts(counts, group.b.shape)};
-  const MoeGemm product(group, routing, in.call.device(), settings.options);
+  const MoeGemm product(group, routing, in.call.context(), settings.options);
   product.run(in.call.context(product.workspace_bytes()));
   return {};
 }
@@ -152,7 +152,7 @@ ffi::Any grouped_gemm(Reader& in) {
     group.row_scale = optional_vector(optional_array(in, {"row_scale", i}), shape.rows, shape.batches);
   });
   if (groups.empty()) settings.options.backend = Backend::automatic;  // with no data there is no device for it to suit
-  return finish(GroupedGemm(groups, in.call.device(), settings.options), in.call, settings);
+  return finish(GroupedGemm(groups, in.call.context(), settings.options), in.call, settings);
 }
 
 /// (a, b, c, sfa, sfb, M, N, K and L of each group), as the GPU MODE task lays them out
@@ -176,7 +176,7 @@ ffi::Any gpumode(Reader& in) {
       }
     }
   }
-  run(GroupedGemm(groups, in.call.device(), {}), in.call);
+  run(GroupedGemm(groups, in.call.context(), {}), in.call);
   return {};
 }
 

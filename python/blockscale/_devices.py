@@ -18,13 +18,15 @@ class Device:
     processors: int
     """A GPU's multiprocessors, or the CPU's threads."""
     backends: tuple[str, ...]
+    doubt: str = ""
+    """Empty, unless its Blackwell back end has failed the check that `init` makes. `sm80` then runs in its place."""
 
 
 def devices() -> list[Device]:
     """Returns the CPU, then each GPU that this build can see."""
     return [
-        Device(str(name), str(product), capability, processors, tuple(map(str, backends)))
-        for name, product, capability, processors, backends in library.devices()
+        Device(str(name), str(product), capability, processors, tuple(map(str, backends)), str(doubt))
+        for name, product, capability, processors, backends, doubt in library.devices()
     ]
 
 
@@ -35,6 +37,8 @@ def built_backends() -> list[str]:
 
 def init(device: object) -> None:
     """Does the one-time set-up that a device's first call otherwise does. Unlike other calls, it may synchronize.
+
+    On a Blackwell GPU it also checks the native back end against `sm80`, which a call in a graph capture cannot.
 
     Args:
         device: A CUDA device's number, a name such as `"cuda:1"`, `"cuda"` (PyTorch's current one) or `"cpu"`, or a

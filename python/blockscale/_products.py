@@ -64,7 +64,8 @@ def gemm(
         side_by_side: With `out_format`, returns `[L, M, N]` as `[M, L * N]`.
         expected_m: A tuning hint: the M to plan for. The real M may be anything.
         batch_invariant: Makes the bits of a row independent of M, of the other rows and of the hints.
-        backend: `"sm90"`, `"sm80"`, `"cpu"` or `"reference"`. By default the fastest for the operands' device.
+        backend: `"sm120"`, `"sm100"`, `"sm90"`, `"sm80"`, `"cpu"` or `"reference"`. By default the fastest for the
+            operands' device.
         tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open.
     """
     if is_compiling():

@@ -57,8 +57,8 @@ namespace {
 static_assert(BS_FP8_BLOCK == static_cast<int>(Format::fp8_block) &&
               BS_INTERLEAVED == static_cast<int>(ScaleLayout::interleaved) &&
               BS_CODES_PREPARED == static_cast<int>(CodeLayout::prepared) &&
-              BS_BFLOAT16 == static_cast<int>(DType::bfloat16) && BS_BACKEND_SM80 == static_cast<int>(Backend::sm80) &&
-              BS_CPU == kCpu);
+              BS_BFLOAT16 == static_cast<int>(DType::bfloat16) &&
+              BS_BACKEND_SM120 == static_cast<int>(Backend::sm120) && BS_CPU == kCpu);
 
 std::vector<Group> groups_of(const bs_group* from, std::size_t count) {
   std::vector<Group> groups;

@@ -19,8 +19,8 @@ std::vector<DeviceInfo> devices() {
       {kCpu, cpu::has_avx2() ? "CPU with AVX2" : "CPU", 0, cpu::thread_count(), backends_on({})}};
   for (int device = 0; device < cuda::device_count(); ++device) {
     const plan::Hardware gpu = cuda::hardware(device);
-    found.push_back(
-        {device, cuda::product_name(device), gpu.compute_capability, gpu.multiprocessors, backends_on(gpu)});
+    found.push_back({device, cuda::product_name(device), gpu.compute_capability, gpu.multiprocessors, backends_on(gpu),
+                     cuda::doubt(device)});
   }
   return found;
 }
@@ -33,7 +33,9 @@ std::vector<Backend> built_backends() {
 
 void init(int device) {
   require_support(device);
-  if (device != kCpu) cuda::init(device);
+  if (device == kCpu) return;
+  cuda::init(device);
+  backend_for(Backend::automatic, {device});
 }
 
 std::string_view version() { return BLOCKSCALE_VERSION; }

@@ -18,25 +18,25 @@ std::optional<CopyGlobalScale> scale_of_empty_result(const Group& group) {
 
 }  // namespace
 
-GroupedGemm::GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options)
-    : device_(device), options_(options) {
-  plan::validate_groups(groups, device);
-  choose_plan(groups);
+GroupedGemm::GroupedGemm(std::span<const Group> groups, const Context& context, const GemmOptions& options)
+    : device_(context.device), options_(options) {
+  plan::validate_groups(groups, device_);
+  choose_plan(groups, context);
 }
 
-GroupedGemm::GroupedGemm(const Group& product, int device, const GemmOptions& options)
-    : device_(device), options_(options) {
-  plan::validate_product(product, device);
-  choose_plan({&product, 1});
+GroupedGemm::GroupedGemm(const Group& product, const Context& context, const GemmOptions& options)
+    : device_(context.device), options_(options) {
+  plan::validate_product(product, device_);
+  choose_plan({&product, 1}, context);
 }
 
-void GroupedGemm::choose_plan(std::span<const Group> groups) {
+void GroupedGemm::choose_plan(std::span<const Group> groups, const Context& context) {
   plan::validate_options(options_);
   for (const Group& group : groups) {
     plan::validate_invariance(group, options_);
     if (const auto copy = scale_of_empty_result(group)) empty_results_.push_back(*copy);
   }
-  backend_ = plan::choose_backend(options_.backend, hardware_of(device_));
+  backend_ = backend_for(options_.backend, context);
   if (std::ranges::none_of(groups, needs_staging)) {
     passes_ = passes_of(groups);
   } else if (std::optional<plan::Passes> fused = quantizing_pass(groups)) {
@@ -92,27 +92,27 @@ std::string GroupedGemm::explain() const {
 }
 
 void gemm(const Group& product, const Context& context, const GemmOptions& options) {
-  GroupedGemm(product, context.device, options).run(context);
+  GroupedGemm(product, context, options).run(context);
 }
 
 std::size_t gemm_workspace(const Group& product, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(product, context.device, options).workspace_bytes();
+  return GroupedGemm(product, context, options).workspace_bytes();
 }
 
 std::string explain_gemm(const Group& product, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(product, context.device, options).explain();
+  return GroupedGemm(product, context, options).explain();
 }
 
 void grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  GroupedGemm(groups, context.device, options).run(context);
+  GroupedGemm(groups, context, options).run(context);
 }
 
 std::size_t grouped_gemm_workspace(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(groups, context.device, options).workspace_bytes();
+  return GroupedGemm(groups, context, options).workspace_bytes();
 }
 
 std::string explain_grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(groups, context.device, options).explain();
+  return GroupedGemm(groups, context, options).explain();
 }
 
 }  // namespace blockscale

@@ -9,10 +9,11 @@ namespace blockscale {
 
 class GroupedGemm {
  public:
-  GroupedGemm(std::span<const Group> groups, int device, const GemmOptions& options);
+  /// The context needs no workspace yet.
+  GroupedGemm(std::span<const Group> groups, const Context& context, const GemmOptions& options);
 
   /// Its errors name `a`, not `a[0]`.
-  GroupedGemm(const Group& product, int device, const GemmOptions& options);
+  GroupedGemm(const Group& product, const Context& context, const GemmOptions& options);
 
   [[nodiscard]] std::size_t workspace_bytes() const {
     return (staging_ ? staging_->workspace_bytes() : 0) + passes_.workspace_bytes;
@@ -23,7 +24,7 @@ class GroupedGemm {
   void run(const Context& context) const;
 
  private:
-  void choose_plan(std::span<const Group> groups);
+  void choose_plan(std::span<const Group> groups, const Context& context);
   [[nodiscard]] std::optional<plan::Passes> quantizing_pass(std::span<const Group> groups) const;
   [[nodiscard]] plan::Passes passes_of(std::span<const Group> groups) const;
   void launch(const plan::Passes& passes, const Context& context) const;

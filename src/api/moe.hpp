@@ -12,7 +12,7 @@ namespace blockscale {
 
 class MoeGemm {
  public:
-  MoeGemm(const Group& product, const Routing& routing, int device, const GemmOptions& options);
+  MoeGemm(const Group& product, const Routing& routing, const Context& context, const GemmOptions& options);
 
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
 

@@ -7,12 +7,12 @@
 
 namespace blockscale {
 
-MoeGemm::MoeGemm(const Group& product, const Routing& routing, int device, const GemmOptions& options)
+MoeGemm::MoeGemm(const Group& product, const Routing& routing, const Context& context, const GemmOptions& options)
     : product_(product), routing_(routing), options_(options) {
-  plan::validate_routed(product, routing, device);
+  plan::validate_routed(product, routing, context.device);
   plan::validate_options(options);
   plan::validate_invariance(product, options);
-  backend_ = plan::choose_backend(options.backend, hardware_of(device));
+  backend_ = backend_for(options.backend, context);
   const std::int64_t experts = product.b.shape.batches;
   is_empty_ = experts == 0 || plan::is_empty(plan::shape_of_result(product));
   if (is_empty_) return;
@@ -34,12 +34,12 @@ void MoeGemm::run(const Context& context) const {
 }
 
 void moe_gemm(const Group& product, const Routing& routing, const Context& context, const GemmOptions& options) {
-  MoeGemm(product, routing, context.device, options).run(context);
+  MoeGemm(product, routing, context, options).run(context);
 }
 
 std::size_t moe_gemm_workspace(const Group& product, const Routing& routing, const Context& context,
                                const GemmOptions& options) {
-  return MoeGemm(product, routing, context.device, options).workspace_bytes();
+  return MoeGemm(product, routing, context, options).workspace_bytes();
 }
 
 }  // namespace blockscale

@@ -96,7 +96,9 @@ std::string_view name(ScaleLayout layout) { return pick(layout, {"plain", "inter
 
 std::string_view name(DType dtype) { return pick(dtype, {"float32", "float16", "bfloat16"}); }
 
-std::string_view name(Backend backend) { return pick(backend, {"auto", "reference", "cpu", "sm90", "sm80"}); }
+std::string_view name(Backend backend) {
+  return pick(backend, {"auto", "reference", "cpu", "sm90", "sm80", "sm100", "sm120"});
+}
 
 std::string_view name(Rule rule) {
   return pick(rule, {"auto", "b12x", "torchao", "modelopt", "ceil", "floor", "rows", "moe", "global", "pow2"});

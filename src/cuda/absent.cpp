@@ -12,7 +12,7 @@ namespace {
 
 }  // namespace
 
-std::span<const Backend> built_backends() { return {}; }
+std::vector<Backend> built_backends() { return {}; }
 
 int device_count() { return 0; }
 
@@ -23,6 +23,10 @@ plan::Hardware hardware(int device) { refuse_device(device); }
 plan::Hardware hardware_with_clusters(int device) { refuse_device(device); }
 
 void init(int device) { refuse_device(device); }
+
+Backend vet(Backend /*native*/, const Context& context) { refuse_device(context.device); }
+
+std::string doubt(int device) { refuse_device(device); }
 
 void gemm(const plan::Passes& /*passes*/, const Context& context, const GemmOptions& /*options*/) {
   refuse_device(context.device);

@@ -11,7 +11,7 @@
 
 namespace blockscale::cuda {
 
-std::span<const Backend> built_backends();
+std::vector<Backend> built_backends();
 
 /// 0 if there is no driver.
 int device_count();
@@ -26,10 +26,20 @@ plan::Hardware hardware_with_clusters(int device);
 
 void init(int device);
 
+/// Returns a device's Blackwell back end, or sm80 in its place. See plan::Guard.
+Backend vet(Backend native, const Context& context);
+
+/// Why that back end was found wrong, if it was.
+std::string doubt(int device);
+
 /// The context's workspace is large enough.
 void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options);
 
-/// Likewise.
+/// The same in a DeviceScope, for passes that were planned for `hardware`.
+void run_passes(const plan::Passes& passes, const Context& context, const plan::Hardware& hardware,
+                const GemmOptions& options);
+
+/// The context's workspace is large enough.
 void routed_gemm(const plan::RoutedPlan& plan, const Context& context);
 
 /// There is a slot, and an expert.

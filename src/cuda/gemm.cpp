@@ -1,4 +1,5 @@
 // Runs each pass of a product on the kernel that its route names.
+#include "cuda/blackwell/blackwell.hpp"
 #include "cuda/built.hpp"
 #include "cuda/common/expand.hpp"
 #include "cuda/common/generic.hpp"
@@ -19,15 +20,22 @@ std::byte* place_of_expansion(const Context& context, std::size_t needed) {
 
 void gemm(const plan::Passes& passes, const Context& context, const GemmOptions& options) {
   const DeviceScope scope(context.device);
+  run_passes(passes, context, scope.hardware(), options);
+}
+
+void run_passes(const plan::Passes& passes, const Context& context, const plan::Hardware& hardware,
+                const GemmOptions& options) {
   auto* const stream = static_cast<cudaStream_t>(context.stream);
   std::byte* const expanded = place_of_expansion(context, passes.workspace_bytes);
   for (const plan::Passes::Pass& pass : passes.passes) {
     const std::span<const Product> products = passes.products_of(pass);
     if (pass.route.expands) expand(products, pass.route, expanded, stream);
     if (pass.route.kernel == plan::Kernel::wide) {
-      if constexpr (kHasSm90) sm90::launch(products, pass.route, expanded, scope.hardware(), options, stream);
+      if constexpr (is_built(Backend::sm90)) sm90::launch(products, pass.route, expanded, hardware, options, stream);
+    } else if (pass.route.kernel == plan::Kernel::native) {
+      blackwell::launch(products, pass.route.native, expanded, hardware, options, stream);
     } else if (pass.route.kernel != plan::Kernel::generic) {
-      sm80::launch(products, pass.route, expanded, passes.quantizing, scope.hardware(), stream);
+      sm80::launch(products, pass.route, expanded, passes.quantizing, hardware, stream);
     } else {
       for (const Product& product : products) launch_generic({product, Experts::none()}, product.a.rows, stream);
     }
@@ -40,7 +48,9 @@ void routed_gemm(const plan::RoutedPlan& plan, const Context& context) {
   std::byte* const expanded = place_of_expansion(context, plan.workspace_bytes);
   if (plan.route.expands) expand(plan, expanded, stream);
   if (plan.route.kernel == plan::Kernel::wide) {
-    if constexpr (kHasSm90) sm90::launch(plan, expanded, scope.hardware(), stream);
+    if constexpr (is_built(Backend::sm90)) sm90::launch(plan, expanded, scope.hardware(), stream);
+  } else if (plan.route.kernel == plan::Kernel::native) {
+    blackwell::launch(plan, scope.hardware(), stream);
   } else if (plan.route.kernel != plan::Kernel::generic) {
     sm80::launch(plan, expanded, scope.hardware(), stream);
   } else {

@@ -9,10 +9,14 @@ namespace blockscale::plan {
 
 std::span<const Backend> backends_for(const Hardware& hardware) {
   static constexpr std::array kOnCpu{Backend::cpu, Backend::reference};
-  static constexpr std::array kOnHopper{Backend::sm90, Backend::sm80};
+  static constexpr std::array<std::array<Backend, 2>, 3> kOnGpus{
+      {{Backend::sm90, Backend::sm80}, {Backend::sm100, Backend::sm80}, {Backend::sm120, Backend::sm80}}};
   if (hardware.device == kCpu) return kOnCpu;
   if (hardware.compute_capability < 80 || !hardware.has_code) return {};
-  return std::span(kOnHopper).last(hardware.compute_capability == 90 && hardware.has_sm90_code ? 2 : 1);
+  for (const auto& both : kOnGpus) {
+    if (both[0] == own_backend(hardware.compute_capability) && hardware.has_own_code) return both;
+  }
+  return std::span(kOnGpus[0]).last(1);
 }
 
 Backend choose_backend(Backend requested, const Hardware& hardware) {

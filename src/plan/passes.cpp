@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/blackwell_plan.hpp"
 #include "plan/refuse.hpp"
 #include "plan/sm80_plan.hpp"
 #include "plan/sm90_plan.hpp"
@@ -21,6 +22,19 @@ Product split_off(Product& product, std::int32_t rows) {
   return head;
 }
 
+/// A native pass's launches use the workspace one after another.
+std::size_t bytes_of_parts(std::span<const Product> products, Native native, const Hardware& hardware,
+                           const GemmOptions& options) {
+  std::size_t most = 0;
+  for_each_share(products, [&](std::span<const Product> launched) {
+    const int parts = blackwell::parts_of(launched, native, hardware, options);
+    std::size_t bytes = 0;
+    for (const Product& product : launched) bytes += blackwell::part_bytes(product, parts);
+    if (bytes > 0) most = std::max(most, bytes + kWorkspaceAlignment);
+  });
+  return most;
+}
+
 }  // namespace
 
 Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
@@ -28,9 +42,10 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
   const bool few =
       std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
   const bool narrow =
-      allows_narrow(options) && (few || (backend == Backend::sm80 && sm80::suits_narrow(products, hardware)));
-  const auto route = [kernels = Kernels{narrow, main_kernel(backend)}](const Product& product) {
-    return route_of(product, kernels);
+      allows_narrow(options) && (few || (backend != Backend::sm90 && sm80::suits_narrow(products, hardware)));
+  const auto route = [&](const Product& product) {
+    const std::optional<Route> native = native_route(product, Experts::none(), backend, options);
+    return native ? *native : route_of(product, {narrow, main_kernel(backend)});
   };
   if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
 
@@ -60,6 +75,11 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
     if (used > 0) result.workspace_bytes = std::max<std::size_t>(result.workspace_bytes, used + kWorkspaceAlignment);
   }
   result.products = std::move(products);
+  for (const Passes::Pass& pass : result.passes) {
+    if (pass.route.kernel != Kernel::native) continue;
+    result.workspace_bytes = std::max(result.workspace_bytes,
+                                      bytes_of_parts(result.products_of(pass), pass.route.native, hardware, options));
+  }
   return result;
 }
 
@@ -76,11 +96,18 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
 }
 
 std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {
-  constexpr std::array kNames{"wide", "narrow", "tiled", "generic"};
+  constexpr std::array kNames{"wide", "narrow", "tiled", "generic", "native"};
   std::string text;
   for (const Passes::Pass& pass : passes.passes) {
     const Route& route = pass.route;
     text += concat(name(backend), ": the ", kNames[static_cast<int>(route.kernel)], " kernel, ");
+    if (route.kernel == Kernel::native) {
+      text += concat("on ", describe(route.native.mma), '\n');
+      for_each_share(passes.products_of(pass), [&](std::span<const Product> launched) {
+        text += blackwell::describe(blackwell::make_plan(launched, route.native, hardware, options), launched);
+      });
+      continue;
+    }
     text += route.kernel == Kernel::generic
                 ? "in FP64\n"
                 : concat("on ", describe(route.scheme), route.expands ? "; a is expanded first" : "",

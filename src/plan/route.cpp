@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "plan/blackwell_plan.hpp"
+
 namespace blockscale::plan {
 namespace {
 
@@ -49,6 +51,15 @@ Route route_of(const Product& product, Kernels kernels) {
   return {kernel, scheme, kernel == Kernel::wide || !is_dense(a.kind) || !can_stream(a), splits};
 }
 
+std::optional<Route> native_route(const Product& product, const Experts& experts, Backend backend,
+                                  const GemmOptions& options) {
+  // Invariant bits may not depend on alignment, which decides whether the native kernel can serve.
+  if (!is_blackwell(backend) || options.batch_invariant) return std::nullopt;
+  const std::optional<Mma> mma = blackwell::mma_for(product, experts, backend);
+  if (!mma) return std::nullopt;
+  return Route{Kernel::native, {}, false, false, {backend, *mma}};
+}
+
 std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options) {
   if (product.a.bits != 16 || !can_stream(product.a) || product.a.rows > kNarrowTokens || !allows_narrow(options))
     return std::nullopt;
@@ -73,6 +84,12 @@ std::string_view describe(Scheme scheme) {
                                                           "FP8 with block scales",
                                                           "FP8 with block scales for each weight row"};
   return kTexts[static_cast<int>(scheme)];
+}
+
+std::string_view describe(Mma mma) {
+  constexpr std::array<std::string_view, 4> kTexts{"NVFP4", "MXFP4", "MXFP8, MXFP6, MXFP4 or FP8 in bytes",
+                                                   "FP8 with block scales"};
+  return kTexts[static_cast<int>(mma)];
 }
 
 }  // namespace blockscale::plan

@@ -1,7 +1,7 @@
 // Which GPU kernel computes a product, and in what form its tokens (rows of a) reach that kernel.
 #pragma once
 
-#include "format/product.hpp"
+#include "format/experts.hpp"
 
 namespace blockscale::plan {
 
@@ -10,6 +10,7 @@ enum class Kernel : std::uint8_t {
   narrow,   ///< Streams the weights past a few tokens, on mma.sync.
   tiled,    ///< The same for 64 tokens, where there is no wide kernel.
   generic,  ///< Any pair, in FP64.
+  native,   ///< Two quantized operands, on Blackwell's block-scaled instructions.
 };
 
 inline constexpr int kNarrowTokens = 16;
@@ -52,11 +53,27 @@ auto with_scheme(Scheme scheme, Visit visit) {
   return visit.template operator()<static_cast<Scheme>(First)>();
 }
 
+/// What a native kernel multiplies.
+enum class Mma : std::uint8_t {
+  nvfp4,
+  mxfp4,
+  mixed,       ///< Any other pair of the MX formats and fp8.
+  fp8_blocks,  ///< E4M3 by E4M3, with FP32 block scales.
+};
+
+struct Native {
+  Backend backend;
+  Mma mma;
+
+  auto operator<=>(const Native&) const = default;
+};
+
 struct Route {
   Kernel kernel;
   Scheme scheme;
-  bool expands;  ///< A first kernel writes the tokens to the workspace.
-  bool splits;   ///< FP16 tokens are multiplied as two BF16 parts, since only BF16 has the range of MX scales.
+  bool expands;        ///< A first kernel writes the tokens to the workspace.
+  bool splits;         ///< FP16 tokens are multiplied as two BF16 parts, since only BF16 has the range of MX scales.
+  Native native = {};  ///< For that kernel, in place of a scheme.
 
   auto operator<=>(const Route&) const = default;
 };
@@ -77,9 +94,14 @@ constexpr Kernel main_kernel(Backend backend) { return backend == Backend::sm90 
 
 Route route_of(const Product& product, Kernels kernels);
 
+/// That of a Blackwell back end's own kernel, if it can serve. Otherwise the product takes sm80's.
+std::optional<Route> native_route(const Product& product, const Experts& experts, Backend backend,
+                                  const GemmOptions& options);
+
 /// The route on which the narrow kernel itself quantizes a to MXFP8, if it can.
 std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options);
 
 std::string_view describe(Scheme scheme);
+std::string_view describe(Mma mma);
 
 }  // namespace blockscale::plan

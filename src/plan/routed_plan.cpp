@@ -15,6 +15,7 @@ std::int32_t expected_rows(const RoutedProduct& routed, const GemmOptions& optio
 /// The narrow kernel gives the same results however many rows an expert turns out to have, only more slowly.
 Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t expected, const GemmOptions& options) {
   const auto& [first, experts] = routed;
+  if (const std::optional<Route> native = native_route(first, experts, backend, options)) return *native;
   // If two neighbours are aligned, all experts are.
   const Product second = part_of(first, experts, 1);
   const std::int64_t most_blocks = sm80::most_strips(routed, kOctet) * ceil_div(first.b.rows, sm80::kTileRows);

@@ -11,7 +11,7 @@ struct RoutedPlan {
   RoutedProduct routed;
   Route route;
   std::int32_t expected_rows;  ///< Of an expert that has any.
-  std::int32_t most_tokens;    ///< In a tile of the wide kernel, or 0 to leave that open.
+  std::int32_t most_tokens;    ///< In a tile of the wide or native kernel, or 0 to leave that open.
   std::size_t workspace_bytes;
 
   /// All of a is expanded as one matrix, which so does not depend on the routing. Masked experts start at an octet.

@@ -8,6 +8,7 @@
 #include "plan/passes.hpp"
 #include "plan/sm80_plan.hpp"
 #include "plan/sm90_routed.hpp"
+#include "products.hpp"
 
 namespace blockscale::plan {
 namespace {
@@ -26,15 +27,6 @@ Hardware gpu(int multiprocessors = kH100) {
 
 sm90::Plan plan_one(Problem problem, Scheme scheme = Scheme::nvfp4_f16, const GemmOptions& options = {}) {
   return sm90::make_plan({&problem, 1}, scheme, gpu(), options);
-}
-
-/// Aligned, but with no memory behind it.
-Product product(Kind a, Kind b, int m, int n, int k) {
-  const auto matrix = [k](Kind kind, int rows) {
-    const int bits = is_dense(kind) ? 16 : sizes_of(static_cast<Format>(kind)).bits;
-    return Matrix{nullptr, nullptr, 0, 0, rows, k, kind, static_cast<std::uint8_t>(bits), false, false, true};
-  };
-  return {matrix(a, m), matrix(b, n), {}};
 }
 
 /// Sizes spread evenly over their logarithm, from a fixed seed.
@@ -212,24 +204,6 @@ TEST(Plan, ChoosesABackEndThatRuns) {
   EXPECT_THROW(choose_backend(Backend::automatic, {0, 75, 40}), InvalidArgument);
   EXPECT_EQ(choose_backend(Backend::sm80, h100), Backend::sm80);
   EXPECT_THROW(choose_backend(Backend::automatic, {0, 86, 84, {}, false}), InvalidArgument);
-}
-
-TEST(Plan, OtherGpusTakeThePortableKernels) {
-  // A100, RTX 4090, B200, RTX 5090 and DGX Spark
-  for (const auto& [capability, multiprocessors] : {std::pair{80, 108}, {89, 128}, {100, 148}, {120, 170}, {121, 48}}) {
-    const Hardware hardware{0, capability, multiprocessors};
-    ASSERT_EQ(choose_backend(Backend::automatic, hardware), Backend::sm80);
-    EXPECT_THROW(choose_backend(Backend::sm90, hardware), InvalidArgument);
-    const auto kernel = [&](int m, int n, const GemmOptions& options = {}) {
-      return plan_passes({product(Kind::bfloat16, Kind::nvfp4, m, n, 4096)}, Backend::sm80, hardware, options)
-          .passes.at(0)
-          .route.kernel;
-    };
-    EXPECT_EQ(kernel(16, 4096), Kernel::narrow);
-    EXPECT_EQ(kernel(32, 1024), Kernel::narrow);
-    EXPECT_EQ(kernel(512, 4096), Kernel::tiled);
-    EXPECT_EQ(kernel(1, 4096, {.batch_invariant = true}), Kernel::tiled);
-  }
 }
 
 /// Each piece has rows, fits a slot, and together they reach the expert's end.

@@ -56,16 +56,30 @@ def _verdict(check: Callable[[str], bool]) -> str:
     return f"FAILED for {', '.join(failures)}" if failures else "ok"
 
 
+def _guards(name: str) -> list[tuple[str, str, str, str]]:
+    """What `init` found. If a Blackwell back end failed there, its products above were really those of `sm80`."""
+    (device,) = (device for device in bs.devices() if device.name == name)
+    what = f"against sm80, at compute capability {device.compute_capability / 10} with {device.processors} processors"
+    result = f"FAILED: {device.doubt}" if device.doubt else "ok"
+    return [(name, device.product, f"{b} {what}", result) for b in device.backends if b in ("sm100", "sm120")]
+
+
 def selftest() -> None:
-    """Check every format, on every back end that this machine can run, against FP64."""
+    """Check every format, on every back end that this machine can run, against FP64.
+
+    The Blackwell back ends have not run on a Blackwell GPU. If you have one, please send us the output.
+    """
     checks: list[tuple[bs.Device, str, Callable[[str], bool]]] = []
     for device in bs.devices():
         if reason := obstacle(device):
             console.print(f"Skipped {device.name} ({device.product}): {reason}.")
             continue
+        bs.init(device.name)
         checks += [(device, f"{name} products", partial(_products, device, name)) for name in device.backends]
         checks.append((device, "quantizers", partial(_quantizers, device)))
     results = [(d.name, d.product, what, _verdict(check)) for d, what, check in with_progress("Checking", checks)]
+    for device in dict.fromkeys(device.name for device, *_ in checks):
+        results += _guards(device)
     console.print(f"blockscale {bs.__version__}; formats: {', '.join(ELEMENTS)}")
     print_table(("device", "product", "check", "result"), results, labels=4)
     if any(result != "ok" for *_, result in results):

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "cuda/blackwell/blackwell.hpp"
 #include "cuda/built.hpp"
 #include "cuda/common/expand.hpp"
 #include "cuda/common/generic.hpp"
@@ -94,9 +95,10 @@ void check(cudaError_t status, const char* doing) {
   throw std::runtime_error(concat("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
 }
 
-std::span<const Backend> built_backends() {
-  static constexpr std::array kBuilt{Backend::sm90, Backend::sm80};
-  return std::span(kBuilt).last(kHasSm90 ? 2 : 1);
+std::vector<Backend> built_backends() {
+  std::vector<Backend> built{Backend::sm120, Backend::sm100, Backend::sm90, Backend::sm80};
+  std::erase_if(built, [](Backend backend) { return !is_built(backend); });
+  return built;
 }
 
 int device_count() {
@@ -117,9 +119,10 @@ plan::Hardware hardware(int device) {
   std::call_once(state.described, [&] {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
     const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
-    state.hardware = {device, 10 * major + minor, attribute(cudaDevAttrMultiProcessorCount, device)};
+    state.hardware = {device, blackwell::planned_capability(10 * major + minor),
+                      attribute(cudaDevAttrMultiProcessorCount, device)};
     state.hardware.has_code = has_code_for(major);
-    state.hardware.has_sm90_code = kHasSm90;
+    state.hardware.has_own_code = is_built(plan::own_backend(state.hardware.compute_capability));
   });
   return state.hardware;
 }
@@ -141,8 +144,11 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
     check(sm80::load_kernels(), "loading the mma.sync kernels");
     state_of(device).kernels_wait = ptx_version() >= 90;
     plan::Hardware& full = state_of(device).with_clusters = cuda::hardware(device);
-    if constexpr (kHasSm90) {
-      if (full.compute_capability != 90) return;
+    if (!full.has_own_code) return;
+    const Backend own = plan::own_backend(full.compute_capability);
+    if (plan::is_blackwell(own)) check(blackwell::load_kernels(own), "loading the native kernels");
+    if constexpr (is_built(Backend::sm90)) {
+      if (own != Backend::sm90) return;
       check(sm90::configure_kernels(), "loading the wide kernels");
       for (int size = 2; size <= plan::kMaxCluster; ++size) full.clusters[size] = sm90::resident_clusters(size);
     }
@@ -162,28 +168,23 @@ int resident_clusters(const void* kernel, const LaunchSize& size) {
   return count;
 }
 
-bool suits_tma(const ByteMatrices& matrices) {
-  const auto& [base, size, row_stride, count, step] = matrices;
-  const auto suits = [&](std::int64_t items, std::int64_t stride) {
-    return items == 1 || (stride % 16 == 0 && stride >= matrices.size.row_bytes && stride < std::int64_t{1} << 40);
-  };
-  return size.row_bytes > 0 && size.row_bytes % 16 == 0 && is_aligned(base, 16) && suits(size.rows, row_stride) &&
-         suits(count, step);
-}
-
-void encode_tensor_map(CUtensorMap& map, const ByteMatrices& matrices, const ByteMatrix& box) {
+void encode_tensor_map(CUtensorMap& map, const plan::ByteMatrices& matrices, const Box& box) {
   const auto& [base, size, row_stride, count, step] = matrices;
   const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
-  const std::array extent{wide(size.row_bytes), wide(size.rows), wide(count)};
+  const int bits = box.padded_bits == 0 ? 8 : box.padded_bits;
+  const CUtensorMapDataType type = bits == 8   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bits == 6 ? CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B
+                                               : CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B;
+  const CUtensorMapSwizzle swizzle = box.row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const std::array extent{wide(size.row_bytes * 8 / bits), wide(size.rows), wide(count)};
   const std::array strides{wide(size.rows == 1 ? size.row_bytes : row_stride),
                            wide(count == 1 ? size.row_bytes : step)};
   const std::array box_extent{static_cast<cuuint32_t>(box.row_bytes), static_cast<cuuint32_t>(box.rows), 1U};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
-  const CUresult status =
-      driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(base), extent.data(),
-                                 strides.data(), box_extent.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 box.row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = driver().encode_tensor_map(
+      &map, type, 3, const_cast<void*>(base), extent.data(), strides.data(), box_extent.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, box.swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error(concat("CUDA refused a tensor map with error ", status));
 }
 

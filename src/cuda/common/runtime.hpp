@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "plan/backend.hpp"
+#include "plan/tma.hpp"
 
 namespace blockscale::cuda {
 
@@ -56,25 +57,16 @@ int resident_clusters(const void* kernel, const LaunchSize& size);
 /// kernel has ended.
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
 
-struct ByteMatrix {
-  std::int64_t row_bytes;
-  std::int64_t rows;
+/// What one copy by TMA leaves in shared memory.
+struct Box {
+  int row_bytes;
+  int rows;
+  bool swizzled;  ///< For rows of 64 or 128 bytes.
+  int padded_bits =
+      0;  ///< 4 or 6 to pad each 16 such codes to 16 bytes, as only Blackwell can. Columns then count codes.
 };
 
-/// Matrices of one size in memory.
-struct ByteMatrices {
-  const void* base;
-  ByteMatrix size;
-  std::int64_t row_stride;
-  std::int64_t count;
-  std::int64_t step;  ///< From one to the next.
-};
-
-/// Whether TMA can read them.
-bool suits_tma(const ByteMatrices& matrices);
-
-/// Describes matrices that TMA reads in boxes, swizzled if their rows are 128 bytes. What lies outside a matrix is read
-/// as zeros.
-void encode_tensor_map(CUtensorMap& map, const ByteMatrices& matrices, const ByteMatrix& box);
+/// Describes matrices that suit TMA. What lies outside a matrix is read as zeros.
+void encode_tensor_map(CUtensorMap& map, const plan::ByteMatrices& matrices, const Box& box);
 
 }  // namespace blockscale::cuda

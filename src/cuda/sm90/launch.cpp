@@ -24,20 +24,12 @@ struct Operand {
 /// Fills in the map if TMA can read the codes.
 Transport describe_codes(const Operand& operand, int box_rows, CUtensorMap& map) {
   const Matrix& x = operand.first;
-  const ByteMatrix box{kStageK / 8 * x.bits, box_rows};
-  ByteMatrices codes{x.codes,
-                     {std::int64_t{x.cols} * x.bits / 8, x.rows},
-                     x.code_stride,
-                     operand.steps.codes == 0 ? 1 : operand.experts,
-                     operand.steps.codes};
-  if (x.tiled) {
-    codes.size = {box.row_bytes, round_up(std::int64_t{x.rows}, Tiled::kRows) * plan::stage_count(x.cols)};
-    codes.row_stride = box.row_bytes;
-  } else if (!suits_tma(codes)) {
+  const plan::ByteMatrices codes = plan::codes_of(x, operand.experts, operand.steps.codes);
+  if (!x.tiled && !plan::suits_tma(codes)) {
     const bool aligned = rows_aligned(x.codes, x.code_stride, 8) && is_aligned(operand.second().codes, 8);
     return aligned ? Transport::async : Transport::bytes;
   }
-  encode_tensor_map(map, codes, box);
+  encode_tensor_map(map, codes, {kStageK / 8 * x.bits, box_rows, x.bits == 8});
   return Transport::tma;
 }
 
