@@ -14,20 +14,28 @@
 namespace blockscale::cuda::blackwell {
 namespace {
 
-// On two multiprocessors, each block has several tiles, some of them ragged, and goes round its ring more than once.
+/// On so few multiprocessors, each block has several tiles, and goes round its ring more than once.
 constexpr int kBlocks = 2;
-constexpr int kM = 150;
-constexpr int kN = 300;
-constexpr int kK = 640;
 
-/// Of a and b: each instruction, and each type of element on either side.
-constexpr std::array<std::array<Format, 2>, 7> kPairs{{{Format::nvfp4, Format::nvfp4},
-                                                       {Format::mxfp4, Format::mxfp4},
-                                                       {Format::mxfp8, Format::mxfp4},
-                                                       {Format::mxfp4, Format::mxfp6_e2m3},
-                                                       {Format::mxfp6_e2m3, Format::mxfp6_e3m2},
-                                                       {Format::mxfp6_e3m2, Format::fp8},
-                                                       {Format::fp8_block, Format::fp8_block}}};
+struct Case {
+  Format a;
+  Format b;
+  CodeLayout b_codes = CodeLayout::packed;
+  int k = 640;
+  int m = 137;
+  int n = 300;
+};
+
+/// Each instruction, each type of element on either side, a K that ends within an atom, and a K that is cut.
+constexpr std::array<Case, 9> kCases{{{Format::nvfp4, Format::nvfp4, CodeLayout::packed, 672},
+                                      {Format::nvfp4, Format::nvfp4, CodeLayout::prepared, 2048, 5, 100},
+                                      {Format::mxfp4, Format::mxfp4, CodeLayout::packed, 672, 170},
+                                      {Format::mxfp8, Format::mxfp8, CodeLayout::packed, 672},
+                                      {Format::mxfp8, Format::mxfp4, CodeLayout::prepared},
+                                      {Format::mxfp4, Format::mxfp6_e2m3},
+                                      {Format::mxfp6_e2m3, Format::mxfp6_e3m2, CodeLayout::prepared},
+                                      {Format::mxfp6_e3m2, Format::fp8},
+                                      {Format::fp8_block, Format::fp8_block}}};
 
 /// A stream, and memory that is freed in its order.
 class Bench {
@@ -56,11 +64,12 @@ class Bench {
   }
 
   std::vector<float> multiply(const QuantizedView& a, const QuantizedView& b, Backend backend, int device) {
-    std::vector<float> result(std::size_t{kM} * kN, NAN);
+    const Shape shape{a.shape.rows, b.shape.rows};
+    std::vector<float> result(shape.rows * shape.cols, NAN);
     float* const out = upload(result);
     plan::Hardware few = hardware(device);
     few.multiprocessors = kBlocks;
-    const Product product = product_of({a, b, dense_output(out, DType::float32, {kM, kN})}, 0);
+    const Product product = product_of({a, b, dense_output(out, DType::float32, shape)}, 0);
     const plan::Passes passes = plan::plan_passes({product}, backend, few, {});
     const std::vector<std::byte> workspace(passes.workspace_bytes + 1);
     run_passes(passes, {device, stream_, {upload(workspace), workspace.size()}}, few, {});
@@ -91,18 +100,18 @@ class Bench {
 };
 
 /// Its scales differ by row and block, and no code is NaN.
-QuantizedView random_operand(Format format, int rows, ScaleLayout layout, std::minstd_rand& random, Bench& bench) {
+QuantizedView random_operand(Format format, const Shape& shape, const Storage& storage, ScaleLayout layout,
+                             std::minstd_rand& random, Bench& bench) {
   const FormatSizes sizes = sizes_of(format);
-  const Shape shape{rows, kK};
   if (sizes.scale_bytes != 1) layout = ScaleLayout::plain;
-  std::vector<std::uint8_t> codes(code_bytes(format, shape));
+  std::vector<std::uint8_t> codes(code_bytes(format, shape, storage));
   std::ranges::generate(codes, [&] { return random() >> 8 & (sizes.bits == 8 ? 0xBF : 0xFF); });
   // The bytes of FP32 scales also make numbers near 1.
   const unsigned least = format == Format::nvfp4 ? 0x34 : format == Format::fp8_block ? 0x3E : 0x7C;
   std::vector<std::uint8_t> scales(scale_bytes(format, layout, shape));
   std::ranges::generate(scales, [&] { return least + (random() >> 8) % 4; });
   return quantized_view(format, shape, {bench.upload(codes), codes.size()},
-                        {scales.empty() ? nullptr : bench.upload(scales), scales.size()}, layout);
+                        {scales.empty() ? nullptr : bench.upload(scales), scales.size()}, layout, {}, storage);
 }
 
 /// Sums in another order are far nearer than this, and those with one wrong scale or code far further.
@@ -118,11 +127,12 @@ std::string compare_with_sm80(Backend native, int device) {
   Bench bench;
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   std::string differing;
-  for (const auto [a_format, b_format] : kPairs) {
-    const QuantizedView a = random_operand(a_format, kM, ScaleLayout::plain, random, bench);
-    const QuantizedView b = random_operand(b_format, kN, ScaleLayout::interleaved, random, bench);
+  for (const auto& [a_format, b_format, b_codes, k, m, n] : kCases) {
+    const QuantizedView a = random_operand(a_format, {m, k}, {}, ScaleLayout::plain, random, bench);
+    const QuantizedView b = random_operand(b_format, {n, k}, {b_codes}, ScaleLayout::interleaved, random, bench);
     if (agree(bench.multiply(a, b, native, device), bench.multiply(a, b, Backend::sm80, device))) continue;
-    differing += concat(differing.empty() ? "wrong results for " : ", ", name(a_format), " by ", name(b_format));
+    differing +=
+        concat(differing.empty() ? "wrong results for " : ", ", name(a_format), " by ", name(b_format), " at K = ", k);
   }
   return differing;
 }

@@ -100,6 +100,7 @@ __global__ __launch_bounds__(32 * warps_of(Backend::sm100), 1) void tcgen_gemm(c
     Accumulators::init_slot(barriers + kAccumulatorBarriersAt, threadIdx.x, 1, kLimits.storing_warps);
   }
   ptx::fence_barrier_init();
+  // It cannot keep the previous kernel waiting: the size of its shared memory leaves this block alone here.
   if (warp == kMultiplier) isa::allocate(barriers + kAddressAt, kColumns);
   isa::fence_before_sync();
   isa::sync_block();
