@@ -78,8 +78,8 @@ def selftest() -> None:
         checks += [(device, f"{name} products", partial(_products, device, name)) for name in device.backends]
         checks.append((device, "quantizers", partial(_quantizers, device)))
     results = [(d.name, d.product, what, _verdict(check)) for d, what, check in with_progress("Checking", checks)]
-    for device in dict.fromkeys(device.name for device, *_ in checks):
-        results += _guards(device)
+    for name in dict.fromkeys(device.name for device, *_ in checks):
+        results += _guards(name)
     console.print(f"blockscale {bs.__version__}; formats: {', '.join(ELEMENTS)}")
     print_table(("device", "product", "check", "result"), results, labels=4)
     if any(result != "ok" for *_, result in results):
