@@ -162,8 +162,9 @@ def test_one_graph_of_layers_serves_any_routing(gpu, tokens):
     inputs = layer.tokens(tokens, 4)
 
     def chain(x, ids, weights, between=lambda: None):
-        for _ in range(3):  # each layer reads what the one before has just written, and reuses its workspace
-            before, x = x, layer(x, ids, weights, out=None)
+        # Each layer reads what the one before has just written, and reuses its workspace for another routing.
+        for routing in (ids % 3, ids // 2 + 4, ids):
+            before, x = x, layer(x, routing, weights, out=None)
             between()
         return before, x
 

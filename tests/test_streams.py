@@ -116,9 +116,13 @@ def test_memory_beyond_the_output_is_the_16_bit_activations(gpu):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with torch.cuda.stream(torch.cuda.Stream()):
-        bs.grouped_gemm(a, b, out)
+        bs.grouped_gemm(a, b, out, backend=gpu.backend)
     torch.cuda.synchronize()
-    assert 0 < torch.cuda.max_memory_allocated() - before <= 2 * 512 * 4096 + 2**21
+    used = torch.cuda.max_memory_allocated() - before
+    if gpu.backend in ("sm100", "sm120"):  # which read the codes where they are
+        assert used == 0
+    else:
+        assert 0 < used <= 2 * 512 * 4096 + 2**21
     assert torch.cuda.memory_allocated() == before
 
 

@@ -44,6 +44,8 @@ std::vector<RoutedProduct> Moe::products(const Buffers& buffers) const {
   }
   both.push_back(routed({buffers.gated, dtype, {slots_, inner}, inner}, layer_.down, layer_.down_bias,
                         {buffers.results, dtype, {slots_, hidden}, hidden}));
+  // The gathering of the tokens has waited for the sort.
+  for (RoutedProduct& product : both) product.sizes_are_early = inner != 0;
   return both;
 }
 

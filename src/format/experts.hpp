@@ -87,6 +87,8 @@ BLOCKSCALE_INLINE Product part_of(const Product& product, const Experts& experts
 struct RoutedProduct {
   Product product;
   Experts experts;
+  /// On a GPU: the sizes were complete before the kernel ahead of the product's let that one start.
+  bool sizes_are_early = false;
 };
 
 }  // namespace blockscale

@@ -14,7 +14,8 @@ std::int32_t expected_rows(const RoutedProduct& routed, const GemmOptions& optio
 
 /// The narrow kernel gives the same results however many rows an expert turns out to have, only more slowly.
 Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t expected, const GemmOptions& options) {
-  const auto& [first, experts] = routed;
+  const Product& first = routed.product;
+  const Experts& experts = routed.experts;
   if (const std::optional<Route> native = native_route(first, experts, backend, options)) return *native;
   // If two neighbours are aligned, all experts are.
   const Product second = part_of(first, experts, 1);

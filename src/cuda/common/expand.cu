@@ -162,14 +162,12 @@ __device__ int lane_row(unsigned octet, int rows) {
   return row < rows ? row : -1;
 }
 
-/// The mma.sync kernel reads nothing before it waits, and may as well start to fetch its weights.
-__device__ unsigned start_task(const Form& form) {
-  if (form.row_major) ptx::allow_next_kernel();
-  return blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
-}
+__device__ unsigned own_task() { return blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
-  unsigned task = start_task(params.form);
+  // The mma.sync kernel reads nothing before it waits, and may as well start to fetch its weights.
+  if (params.form.row_major) ptx::allow_next_kernel();
+  unsigned task = own_task();
   unsigned group = 0;
 #pragma unroll
   for (int g = 1; g <= plan::kMaxGroups; ++g) group += task >= params.first_tasks[g] ? 1 : 0;
@@ -189,7 +187,7 @@ __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Pa
 __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_constant__ RoutedParams params) {
   const Source& source = params.source;
   const Experts& experts = params.experts;
-  const unsigned task = start_task(params.form);
+  const unsigned task = own_task();
   const unsigned covered = source.by_tasks.divide(task);
   const unsigned stage = task - covered * source.tasks();
   const auto expert = static_cast<int>(experts.masked ? covered / params.covered_octets : 0);
@@ -263,7 +261,8 @@ void expand(std::span<const Product> products, const plan::Route& route, std::by
 }
 
 void expand(const plan::RoutedPlan& plan, std::byte* to, cudaStream_t stream) {
-  const auto& [product, experts] = plan.routed;
+  const Product& product = plan.routed.product;
+  const Experts& experts = plan.routed.experts;
   if (!experts.masked && experts.sources == nullptr) return expand({&product, 1}, plan.route, to, stream);
   RoutedParams params{form_of(plan.route), source_of(product.a, plan.expansion().rows, to), experts,
                       static_cast<std::uint32_t>(plan.expanded_rows_apart() / kOctet),

@@ -16,7 +16,7 @@ template <Mma M, Element Weight, Element Token>
 __device__ __forceinline__ void sum_with(const Params& params, const Tile& tile, WarpPlace place, Stages& ring,
                                          Fragments& sums) {
   const Loop<M, Weight, Token> loop(params, tile, place);
-  const auto run = [&]<int Chunks> BLOCKSCALE_INLINE_LAMBDA {
+  const auto run = [&]<int Chunks>() BLOCKSCALE_INLINE_LAMBDA {
 #pragma unroll 1
     for (int stage = tile.first_stage; stage < tile.end_stage; ++stage) {
       ring.wait_filled();
@@ -47,8 +47,8 @@ __device__ __forceinline__ void sum(const Params& params, const Tile& tile, Warp
   if (params.mma == Mma::mxfp4) return sum_with<Mma::mxfp4, e2m1, e2m1>(params, tile, place, ring, sums);
   if (params.mma == Mma::fp8_blocks) return sum_with<Mma::fp8_blocks, e4m3, e4m3>(params, tile, place, ring, sums);
   const Product& product = params.groups[tile.group].product;
-  with_element(product.b.kind, [&]<Element Weight> BLOCKSCALE_INLINE_LAMBDA {
-    with_element(product.a.kind, [&]<Element Token> BLOCKSCALE_INLINE_LAMBDA {
+  with_element(product.b.kind, [&]<Element Weight>() BLOCKSCALE_INLINE_LAMBDA {
+    with_element(product.a.kind, [&]<Element Token>() BLOCKSCALE_INLINE_LAMBDA {
       if constexpr (Weight != e2m1 || Token != e2m1)
         sum_with<Mma::mixed, Weight, Token>(params, tile, place, ring, sums);
     });

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(32 * warps_in_block(Tokens),
 
   Stream<S, Splits, Tokens / kOctet> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));
   // With more bits, it takes what the running call needs.
-  if (DecoderOf<S>::kBits < 8 && !routed) stream.prefetch(share.index);
+  if (DecoderOf<S>::kBits < 8) stream.prefetch(share.index);
   if (share.index == 0 && lane < weights.count) {
     prefetch(epilogue().b_scale, product.epilogue.gate.row_of_b(weights.first + lane));
     prefetch(epilogue().bias, product.epilogue.gate.row_of_b(weights.first + lane));

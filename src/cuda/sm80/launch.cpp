@@ -101,7 +101,8 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
 
 void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
             cudaStream_t stream) {
-  const auto& [product, experts] = plan.routed;
+  const Product& product = plan.routed.product;
+  const Experts& experts = plan.routed.experts;
   const Block block = block_of(plan.routed, plan.route.kernel, plan.expected_rows, hardware);
   Params params;
   GroupParams& group = params.groups[0] = describe(product, plan.route, expanded, plan.expansion());
@@ -110,6 +111,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   group.aligned_weights &= plan::can_stream(second.b);
   group.order = plan::TileOrder::of(1, ceil_div(product.b.rows, block.rows()));
   params.experts = experts;
+  params.sizes_are_early = plan.routed.sizes_are_early;
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.token_step = plan.route.expands ? params.expanded_rows_apart * group.token_stride : experts.a.codes;
   run(params, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts, stream);

@@ -34,6 +34,7 @@ struct Params {
   std::int64_t token_step = 0;        ///< From one copy, or one expert's tokens, to the next.
   Experts experts = Experts::none();  ///< If there are any, they share the first group, whose order has their bands.
   std::int32_t expanded_rows_apart = 0;
+  bool sizes_are_early = false;
   QuantizingInput quantizing;
   Divisor by_row_runs;
   std::array<GroupParams, plan::kMaxGroups> groups;

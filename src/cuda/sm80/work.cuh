@@ -52,7 +52,8 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
   if (threadIdx.x < 32) {
     found = {};
     __syncwarp();
-    ptx::wait_for_previous_kernel();
+    // One block always waits, so that whoever waits for this kernel has waited for the one before.
+    if (!params.sizes_are_early || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
     find_strip(params.experts, group.product.a.rows, Tokens, strip, found);
   }
   __syncthreads();

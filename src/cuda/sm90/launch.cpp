@@ -124,7 +124,8 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
 
 void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
             cudaStream_t stream) {
-  const auto& [product, experts] = plan.routed;
+  const Product& product = plan.routed.product;
+  const Experts& experts = plan.routed.experts;
   Fp8Params params{};
   params.ends_pass = true;
   params.has_token_flags = is_mx(product.a.kind);
