@@ -165,8 +165,6 @@ __device__ int lane_row(unsigned octet, int rows) {
 __device__ unsigned own_task() { return blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
-  // The mma.sync kernel reads nothing before it waits, and may as well start to fetch its weights.
-  if (params.form.row_major) ptx::allow_next_kernel();
   unsigned task = own_task();
   unsigned group = 0;
 #pragma unroll
@@ -180,7 +178,7 @@ __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Pa
   const int row = lane_row(octet, source.a.rows);
   const Expander expander(params.form, source, source.a, row, octet, stage);
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
+  ptx::allow_next_kernel();  // any sooner, and the product's blocks would crowd some multiprocessors
   stage < source.stages ? expander.run() : inspect(source, source.a, row, octet, stage - source.stages);
 }
 
