@@ -67,12 +67,15 @@ Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, co
   const int rows = routed.product.a.rows;
   // An expert often has more rows than expected, and each strip reads the weights again.
   const int tokens = expected_rows <= kOctet / 2 || rows <= kOctet ? kOctet : kNarrowTokens;
-  return best_narrow_block(tokens, hardware, [&](const Block& block) {
+  Block best = best_narrow_block(tokens, hardware, [&](const Block& block) {
     Load load;
     load.add(routed.product, routed.experts.masked ? routed.experts.count : std::min(rows, routed.experts.count),
              block);
     return load;
   });
+  // Each block first looks for its strip. With more and smaller ones, others stream meanwhile.
+  best.warps = std::max(kNarrowWarps / 2, best.warps_a_tile);
+  return best;
 }
 
 std::int64_t most_strips(const RoutedProduct& routed, int tokens) {

@@ -15,7 +15,7 @@ inline constexpr int kTiledWarps = 4;
 inline constexpr int kTiledTokens = 64;
 inline constexpr int kResidentBlocks = 2;
 
-constexpr int warps_in_block(int tokens) { return tokens > kNarrowTokens ? kTiledWarps : kNarrowWarps; }
+constexpr int most_warps(int tokens) { return tokens > kNarrowTokens ? kTiledWarps : kNarrowWarps; }
 
 /// The least that any of the GPUs gives a block.
 inline constexpr int kMostSharedBytes = 99 * 1024;
@@ -24,18 +24,18 @@ inline constexpr int kMostSharedBytes = 99 * 1024;
 inline constexpr int kPartStride = kTileRows + 4;
 
 /// Two slots of tokens, for each warp or for all. At the end, the same memory holds the warps' sums.
-constexpr int shared_bytes(Scheme scheme, int tokens) {
-  const int slots = tokens > kNarrowTokens ? 2 : 2 * kNarrowWarps;
-  return tokens *
-         std::max(slots * kStageK * (uses_fp8_cores(scheme) ? 1 : 2), warps_in_block(tokens) * kPartStride * 4);
+constexpr int shared_bytes(Scheme scheme, int tokens, int warps) {
+  const int slots = tokens > kNarrowTokens ? 2 : 2 * warps;
+  return tokens * std::max(slots * kStageK * (uses_fp8_cores(scheme) ? 1 : 2), warps * kPartStride * 4);
 }
 
 /// What each block of a launch has.
 struct Block {
   int tokens;        ///< 8, 16 or kTiledTokens.
   int warps_a_tile;  ///< A power of two.
+  int warps = most_warps(tokens);
 
-  [[nodiscard]] constexpr int rows() const { return warps_in_block(tokens) / warps_a_tile * kTileRows; }
+  [[nodiscard]] constexpr int rows() const { return warps / warps_a_tile * kTileRows; }
 };
 
 /// Whether, with no wide kernel at hand, narrow blocks are quicker than tiled ones even for more than 16 tokens.

@@ -17,11 +17,11 @@ __device__ __forceinline__ void prefetch(const Values& values, int index) {
 }
 
 template <Scheme S, bool Splits, int Tokens>
-__global__ __launch_bounds__(32 * warps_in_block(Tokens),
+__global__ __launch_bounds__(32 * most_warps(Tokens),
                              kResidentBlocks) void mma_gemm(const __grid_constant__ Params params) {
   constexpr bool kTiled = Tokens == kTiledTokens;
   constexpr bool kMayQuantize = ptx::kHasClusters && plan::may_need_repair(S) && !Splits && !kTiled;
-  static_assert(shared_bytes(S, Tokens) <= kMostSharedBytes);
+  static_assert(shared_bytes(S, Tokens, most_warps(Tokens)) <= kMostSharedBytes);
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(256) float shared_memory[];
   const bool routed = params.experts.sizes != nullptr;
@@ -33,7 +33,7 @@ __global__ __launch_bounds__(32 * warps_in_block(Tokens),
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int shift = kTiled ? 0 : params.share_shift;
   const Share share{warp & ((1 << shift) - 1), 1 << shift};
-  const auto tile = static_cast<int>((work.band * warps_in_block(Tokens) + warp) >> shift);
+  const auto tile = static_cast<int>((work.band * (kTiled ? kTiledWarps : blockDim.x / 32) + warp) >> shift);
   const Rows weights{tile * kTileRows, min(kTileRows, product.b.rows - tile * kTileRows)};
 
   Stream<S, Splits, Tokens / kOctet> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));

@@ -52,7 +52,7 @@ std::int64_t describe_quantizing(std::span<const Product> products, const Quanti
 void run(Params& params, const plan::Route& route, const Block& block, std::int64_t blocks, cudaStream_t stream) {
   params.share_shift = std::countr_zero<unsigned>(block.warps_a_tile);
   launch_dependent(kernel_of(route.scheme, route.splits, block.tokens),
-                   {dim3(blocks), dim3(32 * warps_in_block(block.tokens)), shared_bytes(route.scheme, block.tokens),
+                   {dim3(blocks), dim3(32 * block.warps), shared_bytes(route.scheme, block.tokens, block.warps),
                     static_cast<int>(params.cluster)},
                    &params, stream);
 }
@@ -65,7 +65,8 @@ cudaError_t load_kernels() {
     for (const bool splits : {false, true}) {
       for (const int tokens : {plan::kOctet, plan::kNarrowTokens, kTiledTokens}) {
         if (const void* kernel = kernel_of(scheme, splits, tokens)) {
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes(scheme, tokens));
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes(scheme, tokens, most_warps(tokens)));
         }
       }
     }
@@ -111,7 +112,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   group.aligned_weights &= plan::can_stream(second.b);
   group.order = plan::TileOrder::of(1, ceil_div(product.b.rows, block.rows()));
   params.experts = experts;
-  params.sizes_are_early = plan.routed.sizes_are_early;
+  params.sizes_are_early = plan.routed.sizes_are_early || plan.route.expands;
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.token_step = plan.route.expands ? params.expanded_rows_apart * group.token_stride : experts.a.codes;
   run(params, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts, stream);
