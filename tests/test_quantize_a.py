@@ -80,6 +80,23 @@ def test_given_scales_for_each_row_and_batch(target):
             )
 
 
+def in_two_spans(x):
+    """Which a narrow kernel rounds before its loop, and not in it."""
+    return x.unflatten(-1, (2, -1)).movedim(1, 0).contiguous().movedim(0, 1)
+
+
+@pytest.mark.parametrize("b_kind", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("k", [1056, 4128])
+def test_mxfp8_over_many_stages(target, b_kind, k):
+    rng = np.random.default_rng(k)
+    b = target.operand(rng, b_kind, 70, k)
+    for m in (1, 7, 9, 16):
+        x = target.floats(spread_values(rng, m, k), "bfloat16")
+        expected = target.product(bs.quantize(x, "mxfp8"), b)
+        assert_same_bits(fused(target, x, b, "mxfp8", {}), expected)
+        assert_same_bits(fused(target, in_two_spans(x), b, "mxfp8", {}, spans=True), expected)
+
+
 def hard_values(rng, m, k, dtype):
     """Rows of blocks that have ties, zeros, subnormals, the largest values, and maxima on the edge of a scale."""
     limits = torch.finfo(getattr(torch, dtype))
@@ -106,6 +123,7 @@ def test_mxfp8_values_read_back_exactly(target, b_kind, dtype):
             a = bs.quantize(x, "mxfp8", rule=rule)
             c = fused(target, x, b, "mxfp8", {"rule": rule})
             assert_same_values(c, target.product(a, b))
+            assert_same_values(fused(target, in_two_spans(x), b, "mxfp8", {"rule": rule}, spans=True), c)
             exact = decode(a)
             is_normal = (exact.abs() > 2.0**-100) & (exact.abs().amax(1, keepdim=True) < 2.0**120)
             assert_same_values(c[is_normal], exact[is_normal].float())

@@ -91,7 +91,9 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
   const auto has_route = [&](const Product& product) { return quantizing_route(product, options) == route; };
   if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;
   const Passes::Pass pass{*route, 0, products.size()};
-  const std::size_t bytes = products.size() * sm80::share_quantizing(products).bytes() + kWorkspaceAlignment;
+  const std::size_t bytes = sm80::rounds_stages(products, input)
+                                ? 0
+                                : products.size() * sm80::share_quantizing(products).bytes() + kWorkspaceAlignment;
   return Passes{std::move(products), {pass}, bytes, QuantizingInput{input, rule}};
 }
 

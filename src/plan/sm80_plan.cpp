@@ -86,6 +86,15 @@ std::int64_t most_strips(const RoutedProduct& routed, int tokens) {
   return busy + (rows - busy) / tokens;
 }
 
+bool rounds_stages(std::span<const Product> products, const Input& input) {
+  // Rounding in the loop costs in proportion to the weights, unless reading them takes longer still, as with 8 bits.
+  // For this many it takes about as long as rounding first.
+  constexpr std::int64_t kMostWeights = 40'000'000;
+  const Matrix& b = products[0].b;
+  const bool is_cheap = b.bits == 8 || std::int64_t{b.rows} * b.cols <= kMostWeights / std::ssize(products);
+  return is_cheap && products[0].a.kind == Kind::bfloat16 && input.is_plain();
+}
+
 Quantizing share_quantizing(std::span<const Product> products) {
   constexpr std::int64_t kBytesInCache = 2 << 20;
   const std::int64_t words = std::int64_t{kMaxCluster} * kNarrowWarps;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "format/experts.hpp"
+#include "format/input.hpp"
 #include "plan/backend.hpp"
 #include "plan/expansion.hpp"
 
@@ -48,7 +49,11 @@ Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, co
 /// The most strips of tokens that the experts can have together.
 std::int64_t most_strips(const RoutedProduct& routed, int tokens);
 
-/// How the narrow form quantizes the tokens of a launch's products, which all have the same size.
+// The narrow form can quantize the tokens of a launch's products, which all have the same size.
+
+/// Whether each warp does so for itself, a stage at a time. Otherwise a cluster first does so in the workspace.
+bool rounds_stages(std::span<const Product> products, const Input& input);
+
 struct Quantizing {
   int copies;               ///< Clusters take them in turn, so that few write to the same place.
   std::int64_t copy_bytes;  ///< The tokens in BF16, and then a word for each warp of a cluster.

@@ -172,6 +172,22 @@ TEST(Plan, FewTokensOfSixteenBitsTakeOneLaunchOfTheNarrowKernel) {
   }
 }
 
+TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
+  const auto in_loop = [](Kind a, Kind b, int n, std::size_t batches, const Input& input = {}) {
+    const std::vector products(batches, product(a, b, 16, n, 4096));
+    const std::optional<Passes> passes = plan_quantizing_pass(products, input, Format::mxfp8, Rule::ceil, {});
+    const bool rounds = sm80::rounds_stages(products, input);
+    EXPECT_TRUE(passes && (passes->workspace_bytes == 0) == rounds);
+    return rounds;
+  };
+  EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 1));
+  EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp8, 32768, 1));
+  EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 32768, 1));
+  EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 8));
+  EXPECT_FALSE(in_loop(Kind::float16, Kind::mxfp8, 4096, 1));
+  EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp8, 4096, 1, Input::of({.span = 64, .span_stride = 128})));
+}
+
 void expect_workspace_within_limit(const std::vector<Product>& products, std::size_t passes_expected) {
   std::int64_t limit = kPaddingAllowance;
   std::int64_t rows = 0;

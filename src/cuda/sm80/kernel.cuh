@@ -49,14 +49,21 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   ptx::allow_next_kernel();  // any sooner, and blocks of later calls would crowd some multiprocessors
   std::uint32_t unfit = 0;
   if constexpr (kMayQuantize) {
-    if (params.quantizes) [[unlikely]] {
+    if (params.quantizes == Quantizes::first) [[unlikely]] {
       unfit = quantize_tokens(params, work, [&] { stream.prefetch(share.index); });
     }
   }
   if (static_cast<int>(threadIdx.x) < work.tokens.count && work.group.token_flags != nullptr) {
     unfit = *flag_of(params, work, static_cast<int>(threadIdx.x));
   }
-  if (kTiled || weights.count > 0) stream.run(share.index, share.count);
+  const auto round = [&](const auto& slots) BLOCKSCALE_INLINE_LAMBDA {
+    if constexpr (kMayQuantize) {
+      if (params.quantizes == Quantizes::stages) [[unlikely]] {
+        unfit |= round_stage(slots, work.tokens.count, params.quantizing.rule);
+      }
+    }
+  };
+  if (kTiled || weights.count > 0) stream.run(share.index, share.count, round);
 
   const TileStore store{work.tokens, weights, share, epilogue().column(min(weights.first + lane, product.b.rows - 1))};
   Parts parts{shared_memory + (warp - share.index) * Tokens * kPartStride, Tokens, share.count,

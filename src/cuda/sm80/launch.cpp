@@ -39,12 +39,10 @@ GroupParams describe(const Product& product, const plan::Route& route, const std
 }
 
 /// Returns the workspace of each product.
-std::int64_t describe_quantizing(std::span<const Product> products, const QuantizingInput& quantizing, Params& params) {
+std::int64_t describe_sharing(std::span<const Product> products, Params& params) {
   const Quantizing shared = share_quantizing(products);
-  params.quantizes = true;
   params.copies = shared.copies;
   params.token_step = shared.copy_bytes;
-  params.quantizing = quantizing;
   params.by_row_runs = Divisor::of(products[0].a.cols / kRunLength);
   return shared.bytes();
 }
@@ -80,13 +78,18 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
     const Block block = block_of(launched, route.kernel, hardware);
     Params params;
     params.block_ends.fill(~0U);
-    const std::int64_t quantized_bytes = quantizing ? describe_quantizing(launched, *quantizing, params) : 0;
-    if (quantizing) params.cluster = quantizing_cluster(launched, block, hardware);
+    if (quantizing) {
+      params.quantizing = *quantizing;
+      params.quantizes = rounds_stages(launched, quantizing->input) ? Quantizes::stages : Quantizes::first;
+    }
+    const bool shares = params.quantizes == Quantizes::first;
+    const std::int64_t quantized_bytes = shares ? describe_sharing(launched, params) : 0;
+    if (shares) params.cluster = quantizing_cluster(launched, block, hardware);
     std::uint32_t blocks = 0;
     for (std::size_t g = 0; g < launched.size(); ++g) {
       const Product& product = launched[g];
       GroupParams& group = params.groups[g] = describe(product, route, expanded, product.a);
-      if (quantizing) {
+      if (shares) {
         group.tokens = reinterpret_cast<const std::uint8_t*>(expanded);
         group.token_stride = std::int64_t{2} * product.a.cols;
       }

@@ -1,13 +1,36 @@
-// Quantizes tokens to MXFP8 at the start of the narrow kernel. The blocks of a cluster share that work, and write its
-// result to the workspace, from which they then read as from an expansion. Clusters that have the same place there
-// write the same bytes, so none waits for another.
+// The two ways in which the narrow kernel quantizes tokens to MXFP8. plan::sm80::rounds_stages chooses between them.
 #pragma once
 
 #include "cuda/sm80/rounding.cuh"
-#include "cuda/sm80/work.cuh"
+#include "cuda/sm80/tokens.cuh"
 
 namespace blockscale::cuda::sm80 {
 
+/// Rounds the stage that a warp is about to multiply, in its slot. A lane's run of a token is one block, and no other
+/// lane reads it. Returns a bit for each token that this lane could not round.
+template <int Octets>
+__device__ __forceinline__ std::uint32_t round_stage(const TokenSlots<16, Octets>& slots, int tokens, Rule rule) {
+  std::uint32_t unfit = 0;
+#pragma unroll 1
+  for (int octet = 0; octet < Octets; ++octet) {
+    std::array<uint4, 4> pieces;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pieces[i] = slots.read(octet, i);
+    const auto [front, back] = bits_as<std::array<RunPairs, 2>>(pieces);
+    auto pairs = bits_as<std::array<std::uint32_t, kRunLength>>(pieces);
+    if (!round_to_mxfp8(pairs, larger_magnitude(amax_of(front), amax_of(back)), rule))
+      unfit |= 1U << octet * plan::kOctet;
+    pieces = bits_as<decltype(pieces)>(pairs);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) slots.write(octet, i, pieces[i]);
+  }
+  return unfit << threadIdx.x % 32 / 4 & ((1U << tokens) - 1);
+}
+
+/// Rounds all tokens at the start. The blocks of a cluster share that work, and write its result to the workspace, from
+/// which they then read as from an expansion. Clusters that have the same place there write the same bytes, so none
+/// waits for another.
+///
 /// All of a block's threads call it. Together they return a bit for each token that could not be rounded.
 /// They call `meanwhile` once their first loads are on their way.
 template <class Meanwhile>
@@ -50,7 +73,8 @@ __device__ __forceinline__ std::uint32_t quantize_tokens(const Params& params, c
       const RunValues wide = a.kind == Kind::float16 ? widen_run<Float16>(bits) : widen_run<BFloat16>(bits);
       pairs = round_to_odd(input.rotate(wide, row, col));
     }
-    if (!round_to_mxfp8(pairs, rule)) unfit |= 1U << row;
+    const float half = amax_of(pairs);
+    if (!round_to_mxfp8(pairs, larger_magnitude(half, __shfl_xor_sync(~0U, half, 1)), rule)) unfit |= 1U << row;
     // The two lanes of a block trade pieces, so that each store fills whole sectors.
     const bool odd = thread % 2 != 0;
     const auto [front, back] = bits_as<std::array<uint4, 2>>(pairs);

@@ -21,10 +21,14 @@ __device__ __forceinline__ RunPairs round_to_odd(const RunValues& values) {
   return pairs;
 }
 
-/// Neighbouring lanes have the halves of a block. Returns false if it is too near the ends of BF16's range.
-__device__ __forceinline__ bool round_to_mxfp8(RunPairs& pairs, Rule rule) {
-  float amax = run_amax<BFloat16>(bits_as<RunBits<BFloat16>>(pairs));
-  amax = larger_magnitude(amax, __shfl_xor_sync(~0U, amax, 1));
+__device__ __forceinline__ float amax_of(const RunPairs& pairs) {
+  return run_amax<BFloat16>(bits_as<RunBits<BFloat16>>(pairs));
+}
+
+/// Rounds a block, or a part of one. Returns false if the block is too near the ends of BF16's range.
+template <std::size_t Count>
+__device__ __forceinline__ bool round_to_mxfp8(std::array<std::uint32_t, Count>& pairs, float amax, Rule rule) {
+  __builtin_assume(rule != Rule::global);
   const std::uint32_t byte = max(Mxfp8Rules(rule, {}).scale_byte(amax), 7U);
   const auto twice = [](std::uint32_t exponent, std::uint32_t mantissa) {
     return exponent * 0x00800080U + mantissa * 0x00010001U;
@@ -39,7 +43,9 @@ __device__ __forceinline__ bool round_to_mxfp8(RunPairs& pairs, Rule rule) {
   const auto least = bits_as<__nv_bfloat162>(byte >= E8M0::kNan ? ~0U : twice(byte - 6, 0x40));
 #pragma unroll
   for (std::uint32_t& pair : pairs) {
-    const auto anchor = __hmax2_nan(bits_as<__nv_bfloat162>((pair & twice(0xFF, 0)) | twice(0, 0x40)), least);
+    std::uint32_t power;  // (pair & exponents) | half, which the compiler would make two instructions
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(power) : "r"(pair), "r"(twice(0xFF, 0)), "r"(twice(0, 0x40)));
+    const auto anchor = __hmax2_nan(bits_as<__nv_bfloat162>(power), least);
     const auto sum = __hfma2(anchor, bf16_power(4), bits_as<__nv_bfloat162>(pair));
     pair = bits_as<std::uint32_t>(__hfma2(anchor, __hneg2(bf16_power(4)), sum));
   }

@@ -25,10 +25,12 @@ struct GroupParams {
   plan::TileOrder order;
 };
 
+enum class Quantizes : std::uint8_t { nothing, first, stages };
+
 struct Params {
   int share_shift;  ///< Two to this power is the number of warps that share a tile.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
-  bool quantizes = false;
+  Quantizes quantizes = Quantizes::nothing;
   std::uint32_t cluster = 1;          ///< The blocks that quantize the tokens together.
   std::uint32_t copies = 1;           ///< Of the quantized tokens: a power of two.
   std::int64_t token_step = 0;        ///< From one copy, or one expert's tokens, to the next.

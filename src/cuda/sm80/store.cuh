@@ -52,8 +52,9 @@ struct Parts {
 /// call it. `unrounded` has a bit for each token that this thread knows the kernel could not quantize.
 __device__ __forceinline__ void repair(const Params& params, const Work& work, Rows weights, Share share, Parts parts,
                                        std::uint32_t unrounded) {
+  const bool quantizes = params.quantizes != Quantizes::nothing;
   std::uint32_t all_unrounded = 0;
-  for (int t = 0; t < work.tokens.count && params.quantizes; ++t) {
+  for (int t = 0; t < work.tokens.count && quantizes; ++t) {
     all_unrounded |= __syncthreads_or(static_cast<int>(unrounded >> t & 1)) != 0 ? 1U << t : 0;
   }
   const Product product = whole_product(params, work);
@@ -61,11 +62,11 @@ __device__ __forceinline__ void repair(const Params& params, const Work& work, R
 #pragma unroll 1
   for (int t = share.index; t < work.tokens.count; t += share.count) {
     const int m = work.tokens.first + t;
-    const bool unfit = params.quantizes ? (all_unrounded >> t & 1) != 0
-                                        : work.group.token_flags != nullptr && *flag_of(params, work, t) != 0;
+    const bool unfit =
+        quantizes ? (all_unrounded >> t & 1) != 0 : work.group.token_flags != nullptr && *flag_of(params, work, t) != 0;
     parts.row(0, t)[threadIdx.x % 32] =
         sum_again(product, weights, unfit ? ~0U : unfit_weights, parts.total(t), [&](int k) {
-          if (ptx::kHasClusters && params.quantizes) return quantized_value(params.quantizing, product.a, m, k);
+          if (ptx::kHasClusters && quantizes) return quantized_value(params.quantizing, product.a, m, k);
           return product.a.value(params.experts.source_of(m), k);
         });
   }

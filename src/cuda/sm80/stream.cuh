@@ -74,8 +74,9 @@ class Stream {
     }
   }
 
-  /// While a stage is multiplied, the next one is on its way.
-  __device__ __forceinline__ void run(int first, int step) {
+  /// While a stage is multiplied, the next one is on its way. `arrived` may change each stage's tokens in their slot.
+  template <class Arrived>
+  __device__ __forceinline__ void run(int first, int step, Arrived arrived) {
     const int stages = plan::stage_count(b_.cols);
     if (first >= stages) return;
     TokenScales token_scales = fetch_tokens(first);
@@ -87,6 +88,7 @@ class Stream {
       tokens_.advance();
       const TokenScales current_scales = token_scales;
       if (next < stages) token_scales = fetch_tokens(next);
+      arrived(tokens_);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
         const Batch current = batches[i];

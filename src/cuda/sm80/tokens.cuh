@@ -52,9 +52,8 @@ class TokenSlots {
   }
 
   /// A piece of the lane's run.
-  [[nodiscard]] __device__ uint4 read(int octet, int piece) const {
-    return ptx::load_shared_16(start_ + slot_ + (read_place_ ^ piece * 16) + octet * plan::kOctet * kRowBytes);
-  }
+  [[nodiscard]] __device__ uint4 read(int octet, int piece) const { return ptx::load_shared_16(own(octet, piece)); }
+  __device__ void write(int octet, int piece, uint4 values) const { ptx::store_shared_16(own(octet, piece), values); }
 
  private:
   static constexpr int kRows = Octets * plan::kOctet;
@@ -68,6 +67,10 @@ class TokenSlots {
 
   __device__ static unsigned place(unsigned row, unsigned piece) {
     return row * kRowBytes + (piece ^ row % 2 ^ piece / 8 * 2) * 16;
+  }
+
+  [[nodiscard]] __device__ ptx::Shared own(int octet, int piece) const {
+    return start_ + slot_ + (read_place_ ^ piece * 16) + octet * plan::kOctet * kRowBytes;
   }
 
   const std::uint8_t* from_;
