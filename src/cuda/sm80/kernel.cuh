@@ -56,7 +56,7 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   if (static_cast<int>(threadIdx.x) < work.tokens.count && work.group.token_flags != nullptr) {
     unfit = *flag_of(params, work, static_cast<int>(threadIdx.x));
   }
-  const auto round = [&](const auto& slots) BLOCKSCALE_INLINE_LAMBDA {
+  const auto round = [&]([[maybe_unused]] const auto& slots) BLOCKSCALE_INLINE_LAMBDA {
     if constexpr (kMayQuantize) {
       if (params.quantizes == Quantizes::stages) [[unlikely]] {
         unfit |= round_stage(slots, work.tokens.count, params.quantizing.rule);
