@@ -57,6 +57,11 @@ def assert_same_qtensor(got, expected):
             assert_same_bits(getattr(got, name), getattr(expected, name))
 
 
+def in_spans(x, count):
+    """The same values, with each row in that many spans that lie apart."""
+    return x.unflatten(-1, (count, -1)).movedim(-2, 0).contiguous().movedim(0, -2)
+
+
 def rotated(target, x, rope):
     """In FP32 with no fused multiplication, by the definition."""
     cache, positions = rope.cos_sin_cache.float().cpu(), rope.positions.cpu()

@@ -8,6 +8,7 @@ import torch
 
 import blockscale as bs
 from experts import MODES, SIZES, Routing
+from quantizing import in_spans
 from support import LAYOUTS, assert_same_bits, assert_same_values
 
 
@@ -52,7 +53,7 @@ def test_spans_and_inverse_rope_for_experts(routing, quantize_a):
     pairs = rotated.unflatten(-1, (3, 32, 2))[..., 24:, :]
     turned = torch.stack([pairs[..., 1], -pairs[..., 0]], -1)
     pairs.copy_(torch.where(place.put(positions == 1)[:, None, None, None], turned, pairs))
-    spans = x.unflatten(-1, (2, 96)).movedim(-2, 0).contiguous().movedim(0, -2)
+    spans = in_spans(x, 2)
     c = routing.product(spans, b, quantize_a=quantize_a, inverse_rope=rope, spans=True)
     routing.check(c, rotated if quantize_a is None else bs.quantize(rotated, quantize_a), b)
 

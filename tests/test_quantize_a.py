@@ -11,7 +11,7 @@ import torch
 import blockscale as bs
 from blockscale._reference import decode, error_ratio
 from kinds import KINDS
-from quantizing import FORMS, MX, assert_same_qtensor, random_rope, rotated, spread_values
+from quantizing import FORMS, MX, assert_same_qtensor, in_spans, random_rope, rotated, spread_values
 from support import assert_same_bits, assert_same_values
 
 RECIPES = {
@@ -80,21 +80,17 @@ def test_given_scales_for_each_row_and_batch(target):
             )
 
 
-def in_two_spans(x):
-    """Which a narrow kernel rounds before its loop, and not in it."""
-    return x.unflatten(-1, (2, -1)).movedim(1, 0).contiguous().movedim(0, 1)
-
-
 @pytest.mark.parametrize("b_kind", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("k", [1056, 4128])
 def test_mxfp8_over_many_stages(target, b_kind, k):
+    """A narrow kernel rounds whole rows in its loop, and spans before it."""
     rng = np.random.default_rng(k)
     b = target.operand(rng, b_kind, 70, k)
     for m in (1, 7, 9, 16):
         x = target.floats(spread_values(rng, m, k), "bfloat16")
         expected = target.product(bs.quantize(x, "mxfp8"), b)
         assert_same_bits(fused(target, x, b, "mxfp8", {}), expected)
-        assert_same_bits(fused(target, in_two_spans(x), b, "mxfp8", {}, spans=True), expected)
+        assert_same_bits(fused(target, in_spans(x, 2), b, "mxfp8", {}, spans=True), expected)
 
 
 def hard_values(rng, m, k, dtype):
@@ -123,7 +119,7 @@ def test_mxfp8_values_read_back_exactly(target, b_kind, dtype):
             a = bs.quantize(x, "mxfp8", rule=rule)
             c = fused(target, x, b, "mxfp8", {"rule": rule})
             assert_same_values(c, target.product(a, b))
-            assert_same_values(fused(target, in_two_spans(x), b, "mxfp8", {"rule": rule}, spans=True), c)
+            assert_same_values(fused(target, in_spans(x, 2), b, "mxfp8", {"rule": rule}, spans=True), c)
             exact = decode(a)
             is_normal = (exact.abs() > 2.0**-100) & (exact.abs().amax(1, keepdim=True) < 2.0**120)
             assert_same_values(c[is_normal], exact[is_normal].float())
@@ -162,7 +158,7 @@ def test_gemm_rotates(target, recipe, m):
     for dtype, cache, index in [("bfloat16", "float32", np.int64), ("float16", "bfloat16", np.int32)]:
         x, rope = target.operand(rng, dtype, 2, m, k), random_rope(target, rng, 2 * m, 32, 128, cache, index)
         rope = replace(rope, positions=rope.positions[::2])
-        spans = x.unflatten(-1, (4, 64)).movedim(2, 0).contiguous().movedim(0, 2)
+        spans = in_spans(x, 4)
         values = rotated(target, x, rope)
         format, options = RECIPES.get(recipe, (None, None))
         expected = target.product(quantized_first(values, format, options) if recipe else values.to(x.dtype), b)
