@@ -72,6 +72,13 @@ def test_over_a_thousand_experts(place, kinds, mode, most):
     routing.verify(*routing.operands(kinds, 24, 32))
 
 
+@each("kinds", [("bfloat16", "nvfp4"), ("fp8_rows", "fp8_block")])
+def test_more_tiles_than_one_launch_lists(gpu, kinds):
+    rows = 5000 if kinds[0] == "bfloat16" else 40_000
+    routing = Routing(gpu, "offsets", [rows, rows + 3, 0, rows - 9])
+    routing.verify(*routing.operands(kinds, 4700 if kinds[0] == "bfloat16" else 2400, 32), "bfloat16", tile=(0, 16))
+
+
 @pytest.mark.parametrize(
     "hint", [{"expected_m": 1}, {"expected_m": 16}, {"expected_m": 500}, {"tile": (0, 32)}], ids=str
 )

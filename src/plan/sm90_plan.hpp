@@ -38,14 +38,14 @@ struct SchemeTraits {
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
-      {64, 256, 1024, 8, false, 590},
-      {64, 256, 1024, 16, false, 680},
-      {64, 256, 512, 16, false, 740},
-      {96, 256, 512, 16, false, 940},
-      {128, 256, 512, 32, false, 940},
-      {128, 256, 512, 16, false, 760},
+      {64, 256, 1024, 8, false, 500},
+      {64, 256, 1024, 16, false, 550},
+      {64, 256, 512, 16, false, 620},
+      {96, 256, 512, 16, false, 820},
+      {128, 256, 512, 32, false, 820},
+      {128, 256, 512, 16, false, 640},
       {128, 256, 1024, 32, false, 1100, 128},
-      {128, 256, 0, 32, false, 450},
+      {128, 256, 0, 32, false, 400},
       {128, 256, 1024, 32, false, 800, 128},
       {128, 128, 0, 64, true, 300},
       {128, 128, 1024, 64, true, 340},
@@ -61,7 +61,7 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
 constexpr int stage_cycles(const SchemeTraits& traits, int tokens) {
   const int tensor_cores = tokens * traits.token_bytes / 32;
   const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
-  return std::max({tensor_cores * 17 / 16, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
+  return std::max({tensor_cores * 33 / 32, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
 }
 
 /// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.

@@ -19,4 +19,13 @@ Cuts cuts_of(const RoutedPlan& plan) {
   return result;
 }
 
+std::int64_t most_rounds(const RoutedPlan& plan, const Cuts& cuts, int experts, int blocks) {
+  const Cut& cut = cuts.cuts[0];
+  const std::int64_t rows = plan.routed.product.a.rows;
+  const std::int64_t busy = std::min<std::int64_t>(rows, experts);
+  const std::int64_t pieces = plan.routed.experts.masked ? experts * ceil_div(rows, cut.a_rows)
+                                                         : (rows + busy * (cut.a_rows + kOctet - 2)) / cut.a_rows;
+  return ceil_div(pieces * cut.b_parts, blocks);
+}
+
 }  // namespace blockscale::plan::sm90

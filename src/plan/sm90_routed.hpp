@@ -8,7 +8,8 @@
 namespace blockscale::plan::sm90 {
 
 inline constexpr int kMaxExperts = 256;  ///< In one launch.
-inline constexpr int kExpertTableBytes = 16 * kMaxExperts;
+inline constexpr int kMaxRounds = 256;   ///< The tiles of one block in one launch.
+inline constexpr int kExpertTableBytes = 16 * kMaxRounds;
 
 /// An expert's rows of a are cut into pieces, and a tile is one piece by one part of b.
 struct Cut {
@@ -28,6 +29,9 @@ struct Cuts {
 };
 
 Cuts cuts_of(const RoutedPlan& plan);
+
+/// The most tiles that a block can get with the first cut, if a launch has this many experts.
+std::int64_t most_rounds(const RoutedPlan& plan, const Cuts& cuts, int experts, int blocks);
 
 /// Expanded tokens are copied by octets, so an expert's first piece starts with up to seven rows of its neighbour's.
 BLOCKSCALE_INLINE constexpr int first_copied_row(Scheme scheme, int first_row) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/sm90/weight_runs.cuh"
-#include "cuda/sm90/wgmma.cuh"
 
 namespace blockscale::cuda::sm90 {
 
@@ -25,10 +24,7 @@ class BlockScaledLoop {
       };
       const std::array scales{scale(0), scale(1)};
       runs_.take_scales(stage);
-      std::array<uint4, 8> operands;
-#pragma unroll
-      for (int eighth = 0; eighth < 4; ++eighth) runs_.decode(eighth, &operands[2 * eighth]);
-      wgmma::pin(operands);
+      const Operands operands = runs_.decode();
       weights.release();
       weights.advance();
 
@@ -42,18 +38,10 @@ class BlockScaledLoop {
   [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }
 
  private:
-  __device__ __forceinline__ static void multiply(Sums<Tokens>& part, const std::array<uint4, 8>& operands,
-                                                  Ring& tokens) {
+  __device__ __forceinline__ static void multiply(Sums<Tokens>& part, const Operands& operands, Ring& tokens) {
     wgmma::pin(part);
     tokens.wait_filled();
-    const std::uint64_t descriptor = wgmma::descriptor(tokens.slot(), plan::kMatrixBytes, kOctetBytes);
-    wgmma::fence();
-#pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      wgmma::multiply_add<plan::uses_fp16(S), Tokens, kOctetBytes>(
-          part.data(), operands[step], wgmma::advance(descriptor, step * 2 * plan::kMatrixBytes));
-    }
-    wgmma::commit();
+    multiply_stage<plan::uses_fp16(S), Tokens>(part, operands, describe_tokens(tokens.slot()));
     wgmma::wait<0>();
     wgmma::pin(part);
     tokens.release();

@@ -1,5 +1,5 @@
-// The tiles of experts. Each block works out the same table of their pieces, widest first, and needs no other block.
-// With an expansion, it does so while that runs.
+// The tiles of experts. Each block puts their pieces in the same order, widest first, and lists its own tiles, so it
+// needs no other block. With an expansion, it does so while that runs.
 #pragma once
 
 #include "cuda/sm90/shared.cuh"
@@ -24,12 +24,14 @@ class ExpertSchedule {
   /// All multipliers call it. Then the whole block must wait for them.
   __device__ __forceinline__ void make() const {
     static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers);
-    static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxExperts * sizeof(Entry) == kExpertTableBytes);
+    static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxRounds == kMultipliers);
+    static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes);
     static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kSharedBytes);
     if (kExchanged) ptx::wait_for_previous_kernel();
     const auto own = static_cast<int>(multiplier_thread());
     const Rows rows = rows_of(own);
     const int warp = own / 32;
+    shared_at<Entry>(kExpertTablePlace)[own] = {};
     const auto [choice, cycles] = cost(warp);
     // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
     auto* const bids = shared_at<unsigned>(kChoicePlace + sizeof(Choice));
@@ -49,7 +51,7 @@ class ExpertSchedule {
         if (all[e].rows + (e < own ? 1 : 0) > pieces.rows) before += all[e].count;
       }
     }
-    shared_at<Entry>(kExpertTablePlace)[own] = {before, pieces.rows, rows.first, rows.first + rows.count};
+    if (pieces.count != 0) list_tiles(own, rows, pieces, before);
   }
 
   [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const {
@@ -58,47 +60,27 @@ class ExpertSchedule {
 
   /// This block's in a round. A whole warp calls it.
   [[nodiscard]] __device__ __forceinline__ ExpertTile find(int round) const {
-    const Choice choice = *shared_at<Choice>(kChoicePlace);
-    const unsigned tile = only(choice.deal.tile(round, blockIdx.x, gridDim.x));
-    if (tile == Deal::kNone) return {};
-    const Cut& cut = params_.cuts.cuts[only(choice.cut)];
-    const unsigned piece = cut.by_b_parts.divide(tile);
-    int expert = 0;
-    int start = 0;
-    int first = 0;
-    int end = 0;
-    bool shares = false;
-#pragma unroll 1
-    for (int done = 0; done < params_.expert_count; done += 32) {
-      const int e = min(done + static_cast<int>(threadIdx.x % 32), params_.expert_count - 1);
-      const Entry entry = shared_at<Entry>(kExpertTablePlace)[e];
-      const std::uint64_t row =
-          first_copied_row(S, entry.first) + std::uint64_t{piece - entry.first_piece} * entry.rows;
-      const bool found = entry.rows != 0 && row < static_cast<unsigned>(entry.end);
-      shares |= found && entry.end - entry.first > static_cast<int>(entry.rows);
-      expert = found ? e : expert;
-      start = found ? static_cast<int>(row) : start;
-      first = found ? entry.first : first;
-      end = found ? min(static_cast<int>(row + entry.rows), entry.end) : end;
-    }
-    start = only(start);
-    const auto column = static_cast<int>((tile - piece * cut.b_parts) * cut.b_rows);
-    return {params_.first_expert + only(expert),
-            {start, only(end) - start},
-            max(only(first) - start, 0),
-            {column, min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)},
-            __any_sync(~0U, shares) != 0};
+    const Entry& entry = shared_at<Entry>(kExpertTablePlace)[round];
+    return {params_.first_expert + only<int>(entry.expert),
+            {only(entry.a_first), only<int>(entry.a_rows)},
+            only<int>(entry.skipped),
+            {only(entry.b_first), only<int>(entry.b_rows)},
+            __any_sync(~0U, entry.shares_b) != 0};
   }
 
  private:
   static constexpr bool kExchanged = plan::uses_fp8_cores(S);
   static constexpr int kWidthStep = traits_of(S).width_step;
 
+  /// A tile of this block.
   struct alignas(16) Entry {
-    unsigned first_piece;
-    unsigned rows;  ///< Of a piece, or 0 if there is none.
-    int first;
-    int end;
+    int a_first;
+    int b_first;
+    std::uint16_t a_rows;
+    std::uint16_t b_rows;
+    std::uint16_t expert;  ///< Among the launch's.
+    std::uint8_t skipped;
+    bool shares_b;
   };
 
   struct alignas(16) Choice {
@@ -118,6 +100,29 @@ class ExpertSchedule {
   [[nodiscard]] __device__ __forceinline__ Rows rows_of(int index) const {
     if (index >= params_.expert_count) return {};
     return params_.experts.rows_of(params_.first_expert + index, (kExchanged ? product().b : product().a).rows);
+  }
+
+  /// Enters those of the block's tiles that are an expert's. `before` is the number of its first piece.
+  __device__ __forceinline__ void list_tiles(int index, Rows rows, Pieces pieces, unsigned before) const {
+    const Choice choice = *shared_at<Choice>(kChoicePlace);
+    const Cut& cut = params_.cuts.cuts[choice.cut];
+#pragma unroll 1
+    for (unsigned round = 0; round < kMaxRounds; ++round) {
+      const unsigned tile = choice.deal.tile(params_.first_round + round, blockIdx.x, gridDim.x);
+      if (tile == Deal::kNone) return;
+      const unsigned piece = cut.by_b_parts.divide(tile);
+      if (piece - before >= pieces.count) continue;
+      const auto start = static_cast<int>(first_copied_row(S, rows.first) + (piece - before) * pieces.rows);
+      const auto column = static_cast<int>((tile - piece * cut.b_parts) * cut.b_rows);
+      shared_at<Entry>(kExpertTablePlace)[round] = {
+          start,
+          column,
+          static_cast<std::uint16_t>(min(static_cast<int>(pieces.rows), rows.first + rows.count - start)),
+          static_cast<std::uint16_t>(min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)),
+          static_cast<std::uint16_t>(index),
+          static_cast<std::uint8_t>(max(rows.first - start, 0)),
+          pieces.count > 1};
+    }
   }
 
   /// A warp finds the cycles of one cut.
@@ -147,7 +152,8 @@ class ExpertSchedule {
     const Deal deal{tiles / gridDim.x, tiles % gridDim.x};
     const Tally tally{__fdividef(total * static_cast<float>(cut.b_parts), static_cast<float>(gridDim.x)),
                       cycles(__reduce_min_sync(~0U, narrowest)), cycles(widest)};
-    return {{index, widest / kOctet - 1, deal}, tally.busiest(deal, gridDim.x, cut.b_parts)};
+    const bool fits = deal.rounds < params_.all_rounds;  // the first is chosen if none does
+    return {{index, widest / kOctet - 1, deal}, fits ? tally.busiest(deal, gridDim.x, cut.b_parts) : 0x1p100F};
   }
 
   const Params& params_;

@@ -136,11 +136,15 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.experts = experts;
   if (plan::uses_fp8_cores(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
   params.schedule = plan::Schedule::endless(hardware.multiprocessors);
+  params.schedule.runs[0].rounds = kMaxRounds;
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
   params.groups[0].tiling.stages = plan::stage_count(product.a.cols) << params.splits;
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
-    run(params, plan.route.scheme, stream);
+    params.all_rounds = static_cast<std::uint32_t>(
+        round_up(most_rounds(plan, params.cuts, params.expert_count, params.schedule.block_count), kMaxRounds));
+    for (params.first_round = 0; params.first_round < params.all_rounds; params.first_round += kMaxRounds)
+      run(params, plan.route.scheme, stream);
     params.first_expert += params.expert_count;
   }
 }

@@ -10,11 +10,15 @@ inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
 /// Calls fill(stage) as each slot comes free. Stages count from the start of K. A lone warp takes about ten cycles an
 /// instruction, so whatever can be is worked out before.
-template <class Fill>
+///
+/// If it `Pauses`, the block's first two stages have memory to themselves until the multipliers have begun.
+template <bool Pauses = false, class Fill>
 __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill) {
+  const int pause = tile.opens ? tile.first_stage + 2 : -1;
   tile.wait_for_inputs();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
+    if (Pauses && stage == pause) ptx::barrier_wait(ptx::shared_address(shared_memory) + kFirstReleasePlace, 0);
     ring.wait_released();
     fill(stage);
     __syncwarp();
@@ -56,7 +60,7 @@ struct CodeLoader {
     if (transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
       const Boxes boxes(*this, tile);
-      fill_stages(tile, ring, [&](int stage) {
+      fill_stages<(RowBytes < kStageK)>(tile, ring, [&](int stage) {
         if (!ptx::elect_one()) return;
         ptx::barrier_arrive_expecting(ring.filled(), boxes.count * BoxRows * RowBytes);
         boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {

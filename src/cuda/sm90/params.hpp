@@ -57,6 +57,8 @@ struct Params {
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of `layouts`.
   std::int32_t expert_count;
   std::int32_t first_expert;
+  std::uint32_t first_round;  ///< Where a block can have more than kMaxRounds tiles, several launches share them.
+  std::uint32_t all_rounds;
   std::int32_t expanded_rows_apart;
   Experts experts;  ///< Its steps of a and b are exchanged with those.
   Cuts cuts;

@@ -17,7 +17,8 @@ struct Tile {
   int first_stage;  ///< This block's share of K.
   int stages;
   bool waits;
-  bool shares_b;  ///< Other tiles read its rows of b too.
+  bool shares_b;       ///< Other tiles read its rows of b too.
+  bool opens = false;  ///< It is the block's first.
 
   /// With the expert's part of each operand.
   [[nodiscard]] __device__ Matrix a() const { return part_of(group.product.a, params.experts.a, expert); }
@@ -46,16 +47,18 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
                                               Visit visit) {
   constexpr bool kExchanged = plan::uses_fp8_cores(S);
   plan::TileWalk walk(params.schedule, block);
+  bool opens = true;
   do {
-    const GroupParams& group = params.groups[walk.group()];
+    const int index = routed ? 0 : walk.group();
+    const GroupParams& group = params.groups[index];
     const Tiling& tiling = group.tiling;
     ExpertTile place{};
     if (routed) {
       place = ExpertSchedule<S>(params).find(walk.round());
       if (place.a_rows.count == 0) return;
     } else {
-      const auto part = [](unsigned index, int size, const Matrix& x) {
-        return Rows{static_cast<int>(index) * size, min(size, x.rows - static_cast<int>(index) * size)};
+      const auto part = [](unsigned number, int size, const Matrix& x) {
+        return Rows{static_cast<int>(number) * size, min(size, x.rows - static_cast<int>(number) * size)};
       };
       place.shares_b = tiling.order.a_parts > 1;
       const auto [a_part, b_part] = tiling.order.place_of(walk.tile());
@@ -65,11 +68,12 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
           kExchanged ? part(b_part, tiling.tokens, group.product.a) : part(b_part, kTileRows, group.product.b);
     }
     const auto rank = static_cast<int>(ptx::block_in_cluster());
-    visit(Tile{params, group, walk.group(), place.expert, kExchanged ? place.a_rows : place.b_rows,
+    visit(Tile{params, group, index, place.expert, kExchanged ? place.a_rows : place.b_rows,
                kExchanged ? place.b_rows : place.a_rows, kExchanged ? 0 : place.skipped,
                rank * tiling.stages + min(rank, tiling.extra_stages),
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
-               !params.continues_pass && (kExchanged || reads_expansion), place.shares_b});
+               !params.continues_pass && (kExchanged || reads_expansion), place.shares_b, opens});
+    opens = false;
   } while (walk.advance());
 }
 

@@ -4,8 +4,28 @@
 #include "cuda/common/decoders.cuh"
 #include "cuda/sm90/sums.cuh"
 #include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
 namespace blockscale::cuda::sm90 {
+
+/// A stage of a thread's weights: what each of eight wgmma takes.
+using Operands = std::array<uint4, kStageK / 16>;
+
+__device__ __forceinline__ std::uint64_t describe_tokens(ptx::Shared slot) {
+  return wgmma::descriptor(slot, plan::kMatrixBytes, kOctetBytes);
+}
+
+/// Starts to add a stage to the sums.
+template <bool Fp16, int Tokens>
+__device__ __forceinline__ void multiply_stage(Sums<Tokens>& sums, const Operands& operands, std::uint64_t tokens) {
+  wgmma::fence();
+#pragma unroll
+  for (int step = 0; step < kStageK / 16; ++step) {
+    wgmma::multiply_add<Fp16, Tokens, kOctetBytes>(sums.data(), operands[step],
+                                                   wgmma::advance(tokens, step * 2 * plan::kMatrixBytes));
+  }
+  wgmma::commit();
+}
 
 /// A thread's run of each of its two weight rows.
 template <class Decoder>
@@ -58,11 +78,17 @@ class WeightRuns {
   }
 
   /// Eight codes of each row are the operands of two wgmma.
-  __device__ __forceinline__ void decode(int eighth, uint4* operands) const {
-    const uint4 upper = decoder_.decode(codes_[0], scales_[0], eighth);
-    const uint4 lower = decoder_.decode(codes_[1], scales_[1], eighth);
-    operands[0] = {upper.x, lower.x, upper.y, lower.y};
-    operands[1] = {upper.z, lower.z, upper.w, lower.w};
+  [[nodiscard]] __device__ __forceinline__ Operands decode() const {
+    Operands operands;
+#pragma unroll
+    for (int eighth = 0; eighth < 4; ++eighth) {
+      const uint4 upper = decoder_.decode(codes_[0], scales_[0], eighth);
+      const uint4 lower = decoder_.decode(codes_[1], scales_[1], eighth);
+      operands[2 * eighth] = {upper.x, lower.x, upper.y, lower.y};
+      operands[2 * eighth + 1] = {upper.z, lower.z, upper.w, lower.w};
+    }
+    wgmma::pin(operands);
+    return operands;
   }
 
   /// At least kTooLarge if a weight may have been decoded wrongly.
