@@ -49,6 +49,7 @@ add_library(blockscale_objects OBJECT
   src/cpu/tiles.cpp
   src/plan/backend.cpp
   src/plan/blackwell_plan.cpp
+  src/plan/conversion.cpp
   src/plan/guard.cpp
   src/plan/passes.cpp
   src/plan/prepared.cpp

@@ -50,8 +50,8 @@ elseif(CUDAToolkit_VERSION VERSION_LESS 12.9 AND native MATCHES "100|120")
   list(REMOVE_ITEM native 100 120)
 endif()
 
-set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16 fp8_plain)
-blockscale_instances(sm80 ${schemes})
+set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16)
+blockscale_instances(sm80 ${schemes} fp8_plain)
 set(portable_kernels ${sm80_kernels} src/cuda/blackwell/parts.cu src/cuda/common/expand.cu src/cuda/common/quantize.cu
   src/cuda/common/sweep.cu src/cuda/common/generic.cu src/cuda/common/slots.cu)
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_portable_code}")
@@ -65,9 +65,11 @@ target_link_libraries(blockscale_objects PUBLIC CUDA::cudart_static)
 set(no_spills -Xptxas=--warn-on-spills)
 foreach(arch IN LISTS native)
   if(arch EQUAL 90)
-    blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_blocks fp8_row_blocks)
+    blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_plain fp8_blocks fp8_row_blocks)
     set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_hopper_code};${no_spills}")
-    target_sources(blockscale_objects PRIVATE ${sm90_kernels} src/cuda/sm90/launch.cpp)
+    blockscale_instances(converting ${schemes})
+    set_source_files_properties(${converting_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_hopper_code}")
+    target_sources(blockscale_objects PRIVATE ${sm90_kernels} ${converting_kernels} src/cuda/sm90/launch.cpp)
     continue()
   endif()
   add_library(blockscale_sm${arch} OBJECT src/cuda/sm${arch}/kernel.cu)
@@ -82,5 +84,6 @@ endforeach()
 
 blockscale_majors(built_majors ${blockscale_archs})
 blockscale_majors(native_majors ${native})
-set_property(SOURCE src/cuda/blackwell/launch.cpp src/cuda/common/runtime.cpp src/cuda/gemm.cpp APPEND PROPERTY
+set_property(SOURCE src/cuda/blackwell/launch.cpp src/cuda/common/runtime.cpp src/cuda/gemm.cpp
+  src/cuda/sm80/launch.cpp APPEND PROPERTY
   COMPILE_DEFINITIONS BLOCKSCALE_BUILT_MAJORS=${built_majors} BLOCKSCALE_NATIVE_MAJORS=${native_majors})

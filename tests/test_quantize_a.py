@@ -83,7 +83,7 @@ def test_given_scales_for_each_row_and_batch(target):
 @pytest.mark.parametrize("b_kind", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("k", [1056, 4128])
 def test_mxfp8_over_many_stages(target, b_kind, k):
-    """A narrow kernel rounds whole rows in its loop, and spans before it."""
+    """A narrow kernel rounds whole rows stage by stage, and holds spans."""
     rng = np.random.default_rng(k)
     b = target.operand(rng, b_kind, 70, k)
     for m in (1, 7, 9, 16):

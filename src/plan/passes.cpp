@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/blackwell_plan.hpp"
+#include "plan/conversion.hpp"
 #include "plan/refuse.hpp"
 #include "plan/sm80_plan.hpp"
 #include "plan/sm90_plan.hpp"
@@ -45,7 +46,9 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
       allows_narrow(options) && (few || (backend != Backend::sm90 && sm80::suits_narrow(products, hardware)));
   const auto route = [&](const Product& product) {
     const std::optional<Route> native = native_route(product, Experts::none(), backend, options);
-    return native ? *native : route_of(product, {narrow, main_kernel(backend)});
+    if (native) return *native;
+    const Route plain = route_of(product, {narrow, main_kernel(backend)});
+    return backend == Backend::sm90 ? with_held_tokens(plain, product) : plain;
   };
   if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
 
@@ -87,18 +90,15 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
                                            const GemmOptions& options) {
   if (format != Format::mxfp8 || rule == Rule::global || products.empty() || input.span_stride % 8 != 0)
     return std::nullopt;
-  const std::optional<Route> route = quantizing_route(products[0], options);
-  const auto has_route = [&](const Product& product) { return quantizing_route(product, options) == route; };
-  if (!route || products.size() > kMaxGroups || !std::ranges::all_of(products, has_route)) return std::nullopt;
+  const std::optional<Route> route = quantizing_route(products, input, options);
+  if (!route || products.size() > kMaxGroups) return std::nullopt;
   const Passes::Pass pass{*route, 0, products.size()};
-  const std::size_t bytes = sm80::rounds_stages(products, input)
-                                ? 0
-                                : products.size() * sm80::share_quantizing(products).bytes() + kWorkspaceAlignment;
-  return Passes{std::move(products), {pass}, bytes, QuantizingInput{input, rule}};
+  return Passes{std::move(products), {pass}, 0, QuantizingInput{input, rule}};
 }
 
 std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {
   constexpr std::array kNames{"wide", "narrow", "tiled", "generic", "native"};
+  constexpr std::array kConversions{"", "; a is converted into shared memory", "; a is rounded stage by stage"};
   std::string text;
   for (const Passes::Pass& pass : passes.passes) {
     const Route& route = pass.route;
@@ -113,6 +113,7 @@ std::string describe(const Passes& passes, Backend backend, const Hardware& hard
     text += route.kernel == Kernel::generic
                 ? "in FP64\n"
                 : concat("on ", describe(route.scheme), route.expands ? "; a is expanded first" : "",
+                         kConversions[static_cast<int>(route.conversion)],
                          route.splits ? "; FP16 is multiplied in two parts" : "", '\n');
     if (route.kernel == Kernel::wide) {
       sm90::for_each_launch(passes.products_of(pass), route, hardware, options, [&](auto launched, const auto& plan) {

@@ -5,6 +5,7 @@
 #include "plan/blackwell_plan.hpp"
 
 namespace blockscale::plan {
+
 namespace {
 
 Scheme scheme_of(const Matrix& a, const Matrix& b) {
@@ -58,16 +59,6 @@ std::optional<Route> native_route(const Product& product, const Experts& experts
   const std::optional<Mma> mma = blackwell::mma_for(product, experts, backend);
   if (!mma) return std::nullopt;
   return Route{Kernel::native, {}, false, false, {backend, *mma}};
-}
-
-std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options) {
-  if (product.a.bits != 16 || !can_stream(product.a) || product.a.rows > kNarrowTokens || !allows_narrow(options))
-    return std::nullopt;
-  Product quantized = product;
-  quantized.a.kind = Kind::mxfp8;
-  Route route = route_of(quantized, {true, Kernel::wide});
-  route.expands = false;
-  return route.kernel == Kernel::narrow ? std::optional(route) : std::nullopt;
 }
 
 std::string_view describe(Scheme scheme) {

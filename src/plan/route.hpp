@@ -68,12 +68,20 @@ struct Native {
   auto operator<=>(const Native&) const = default;
 };
 
+/// How the narrow kernel, on Hopper, decodes or quantizes its tokens itself.
+enum class Conversion : std::uint8_t {
+  none,
+  held,     ///< A block converts them once, into shared memory. The blocks of a cluster share that out along K.
+  rounded,  ///< Each warp rounds BF16 to MXFP8 for itself, a stage at a time.
+};
+
 struct Route {
   Kernel kernel;
   Scheme scheme;
   bool expands;        ///< A first kernel writes the tokens to the workspace.
   bool splits;         ///< FP16 tokens are multiplied as two BF16 parts, since only BF16 has the range of MX scales.
   Native native = {};  ///< For that kernel, in place of a scheme.
+  Conversion conversion = Conversion::none;
 
   auto operator<=>(const Route&) const = default;
 };
@@ -97,9 +105,6 @@ Route route_of(const Product& product, Kernels kernels);
 /// That of a Blackwell back end's own kernel, if it can serve. Otherwise the product takes sm80's.
 std::optional<Route> native_route(const Product& product, const Experts& experts, Backend backend,
                                   const GemmOptions& options);
-
-/// The route on which the narrow kernel itself quantizes a to MXFP8, if it can.
-std::optional<Route> quantizing_route(const Product& product, const GemmOptions& options);
 
 std::string_view describe(Scheme scheme);
 std::string_view describe(Mma mma);

@@ -3,8 +3,9 @@
 //   tiled: up to 64 tokens, which the warps of a block share.
 #pragma once
 
+#include <bit>
+
 #include "format/experts.hpp"
-#include "format/input.hpp"
 #include "plan/backend.hpp"
 #include "plan/expansion.hpp"
 
@@ -35,38 +36,35 @@ struct Block {
   int tokens;        ///< 8, 16 or kTiledTokens.
   int warps_a_tile;  ///< A power of two.
   int warps = most_warps(tokens);
+  int cluster = 1;  ///< The blocks that hold their tiles' tokens between them: a power of two, up to warps_a_tile.
+  std::int64_t lines = 0;  ///< The most lines of tokens that one of those needs.
 
-  [[nodiscard]] constexpr int rows() const { return warps / warps_a_tile * kTileRows; }
+  /// The blocks for each strip of tokens.
+  [[nodiscard]] constexpr int bands(int weight_rows) const {
+    return round_up(ceil_div(weight_rows, warps / warps_a_tile * kTileRows), cluster);
+  }
 };
+
+/// A line is one stage of one token. A block holds a power of two of them for each stage.
+constexpr std::int64_t lines_of(int tokens, int k) {
+  return std::int64_t{std::bit_ceil<unsigned>(tokens)} * stage_count(k);
+}
+
+inline constexpr int kFewLines = 128;  ///< A block converts this many in less time than a launch or a cluster costs.
+inline constexpr int kHeldRuns = 4;    ///< That a thread converts at a time, each a quarter of a line.
+
+inline constexpr int kMostLines = 32 * kNarrowWarps * kHeldRuns / 4;
+
+int shared_bytes(const Route& route, const Block& block);
 
 /// Whether, with no wide kernel at hand, narrow blocks are quicker than tiled ones even for more than 16 tokens.
 bool suits_narrow(std::span<const Product> products, const Hardware& hardware);
 
 /// For one launch.
-Block block_of(std::span<const Product> products, Kernel kernel, const Hardware& hardware);
-Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, const Hardware& hardware);
+Block block_of(std::span<const Product> products, const Route& route, const Hardware& hardware);
+Block block_of(const RoutedProduct& routed, const Route& route, int expected_rows, const Hardware& hardware);
 
 /// The most strips of tokens that the experts can have together.
 std::int64_t most_strips(const RoutedProduct& routed, int tokens);
-
-// The narrow form can quantize the tokens of a launch's products, which all have the same size.
-
-/// Whether each warp does so for itself, a stage at a time. Otherwise a cluster first does so in the workspace.
-bool rounds_stages(std::span<const Product> products, const Input& input);
-
-struct Quantizing {
-  int copies;               ///< Clusters take them in turn, so that few write to the same place.
-  std::int64_t copy_bytes;  ///< The tokens in BF16, and then a word for each warp of a cluster.
-
-  /// For each product.
-  [[nodiscard]] std::int64_t bytes() const { return copies * copy_bytes; }
-};
-
-Quantizing share_quantizing(std::span<const Product> products);
-
-inline constexpr int kRunsAtOnce = 4;  ///< That a thread loads to quantize.
-
-/// The blocks that share that work.
-int quantizing_cluster(std::span<const Product> products, const Block& block, const Hardware& hardware);
 
 }  // namespace blockscale::plan::sm80

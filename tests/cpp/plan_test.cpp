@@ -154,7 +154,8 @@ TEST(Plan, TheCacheTellsCallsApart) {
 
 TEST(Plan, MoreWarpsShareANarrowTileWhenTilesAreFew) {
   const auto warps = [](int groups, int n, int k) {
-    return sm80::block_of(std::vector(groups, product(Kind::bfloat16, Kind::nvfp4, 1, n, k)), Kernel::narrow, gpu())
+    return sm80::block_of(std::vector(groups, product(Kind::bfloat16, Kind::nvfp4, 1, n, k)),
+                          {Kernel::narrow, {}, false, false}, gpu())
         .warps_a_tile;
   };
   EXPECT_EQ(warps(1, 4096, 4096), sm80::kNarrowWarps);
@@ -176,9 +177,8 @@ TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
   const auto in_loop = [](Kind a, Kind b, int n, std::size_t batches, const Input& input = {}) {
     const std::vector products(batches, product(a, b, 16, n, 4096));
     const std::optional<Passes> passes = plan_quantizing_pass(products, input, Format::mxfp8, Rule::ceil, {});
-    const bool rounds = sm80::rounds_stages(products, input);
-    EXPECT_TRUE(passes && (passes->workspace_bytes == 0) == rounds);
-    return rounds;
+    EXPECT_TRUE(passes && passes->workspace_bytes == 0);
+    return passes && passes->passes.at(0).route.conversion == Conversion::rounded;
   };
   EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 1));
   EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp8, 32768, 1));
@@ -186,6 +186,23 @@ TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
   EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 8));
   EXPECT_FALSE(in_loop(Kind::float16, Kind::mxfp8, 4096, 1));
   EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp8, 4096, 1, Input::of({.span = 64, .span_stride = 128})));
+}
+
+TEST(Plan, MoreBlocksShareLongerTokens) {
+  const auto cluster = [](int m, int n, int k) {
+    const Route held{.kernel = Kernel::narrow,
+                     .scheme = Scheme::e4m3_bf16,
+                     .expands = false,
+                     .splits = false,
+                     .conversion = Conversion::held};
+    const sm80::Block block = sm80::block_of(std::vector{product(Kind::mxfp8, Kind::mxfp8, m, n, k)}, held, gpu());
+    EXPECT_LE(sm80::shared_bytes(held, block), 64 * 1024);
+    return block.cluster;
+  };
+  EXPECT_EQ(cluster(3, 70, 1184), 1);
+  EXPECT_EQ(cluster(7, 200, 3104), 2);
+  EXPECT_EQ(cluster(11, 290, 8352), 8);
+  EXPECT_EQ(cluster(16, 40, 1 << 20), 8);
 }
 
 void expect_workspace_within_limit(const std::vector<Product>& products, std::size_t passes_expected) {

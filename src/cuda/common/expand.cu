@@ -1,8 +1,8 @@
-#include "cuda/common/decoders.cuh"
 #include "cuda/common/expand.hpp"
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/repair.cuh"
 #include "cuda/common/runtime.hpp"
+#include "cuda/common/token_decoders.cuh"
 #include "format/divisor.hpp"
 #include "plan/schedule.hpp"
 
@@ -72,19 +72,12 @@ class Expander {
 
  private:
   __device__ void aligned() const {
-    const Kind kind = a_.kind;
-    if (is_dense(kind)) {
+    if (is_dense(a_.kind)) {
       const auto values = load_run<16, uint4>(codes_, present_);
 #pragma unroll
       for (int eighth = 0; eighth < 4; ++eighth) write_values(eighth, reorder(eighth_of(values, eighth)));
-    } else if (kind == Kind::nvfp4) {
-      form_.fp16 ? decode<Nvfp4ToF16>() : decode<Nvfp4ToBf16>();
-    } else if (kind == Kind::mxfp4) {
-      decode<Mxfp4ToBf16>();
-    } else if (kind == Kind::mxfp8 || kind == Kind::fp8) {
-      form_.fp16 ? decode<E4m3ToF16>() : decode<E4m3ToBf16>();
     } else {
-      a_.bits == 6 ? decode<Mxfp6ToBf16<6>>() : decode<Mxfp6ToBf16<8>>();
+      with_token_decoder(a_, form_.fp16, [&](const auto& decoder) BLOCKSCALE_INLINE_LAMBDA { decode(decoder); });
     }
   }
 
@@ -105,18 +98,14 @@ class Expander {
   }
 
   template <class Decoder>
-  __device__ void decode() const {
+  __device__ void decode(const Decoder& decoder) const {
     constexpr int kBits = Decoder::kBits;
     const auto run = load_run<kBits, std::conditional_t<kBits == 8, uint4, uint2>>(codes_, present_);
     std::uint32_t bytes = Decoder::kBlank;
     if (scales_ != nullptr) {
       bytes = scales_[0] | (Decoder::kScaleBytes == 2 && present_ > Nvfp4::kBlock ? scales_[1] * 256U : 0U);
     }
-    auto scale = Decoder::scale(bytes);
-    if constexpr (Decoder::kHasLimits) {
-      if (bytes == E8M0::kNan) scale = bits_as<typename Decoder::Scale>(~0U);
-    }
-    const Decoder decoder(a_.kind);
+    const auto scale = token_scale<Decoder>(bytes);
 #pragma unroll
     for (int eighth = 0; eighth < 4; ++eighth) write(to_, eighth, decoder.decode(run, scale, eighth));
   }

@@ -32,6 +32,8 @@ __device__ __forceinline__ const std::uint8_t* opaque(const std::uint8_t* addres
   return address;
 }
 
+__device__ __forceinline__ int bit_width(int value) { return 32 - __clz(value); }
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   std::uint32_t elected = 0;
@@ -191,6 +193,26 @@ __device__ __forceinline__ float4 load_cluster_16(Shared from, int block) {
   return v;
 }
 
+/// The same place in another block of this cluster.
+__device__ __forceinline__ Shared in_block(Shared address, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
+/// Stores to a block of this cluster, and counts the bytes on one of its barriers.
+__device__ __forceinline__ void send(Shared to, std::uint32_t v, Shared barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to), "r"(v),
+               "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void send(Shared to, float4 v, Shared barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
+      : "memory");
+}
+
 // Asynchronous copies from global to shared memory.
 
 template <int Bytes>
@@ -200,6 +222,11 @@ __device__ __forceinline__ void copy_async(Shared to, const void* from) {
 
 __device__ __forceinline__ void copy_async_16(Shared to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Unless the source is `present`, it writes zeros.
+__device__ __forceinline__ void copy_async_16(Shared to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -236,7 +263,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Requests to L2.
+// Requests to the caches.
+
+__device__ __forceinline__ void prefetch_near(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
 
 __device__ __forceinline__ void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 

@@ -141,7 +141,8 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
     check(configure_expansion(), "loading the expansion kernel");
     check(load_generic(), "loading the generic kernel");
     check(load_slot_kernels(), "loading the kernels around the experts");
-    check(sm80::load_kernels(), "loading the mma.sync kernels");
+    check(sm80::load_kernels(plan::own_backend(cuda::hardware(device).compute_capability) == Backend::sm90),
+          "loading the mma.sync kernels");
     state_of(device).kernels_wait = ptx_version() >= 90;
     plan::Hardware& full = state_of(device).with_clusters = cuda::hardware(device);
     if (!full.has_own_code) return;

@@ -1,86 +1,51 @@
-// The product on mma.sync, in the two forms that plan/sm80_plan.hpp describes. A block waits for no other, unless a
-// cluster quantizes the tokens.
+// The product on mma.sync, in the two forms that plan/sm80_plan.hpp describes. A block waits for no other.
 //
 // A block takes at most half a multiprocessor, so the next call's blocks start beside it, and fetch their first weights
 // into L2 while they wait for this call to end.
 #pragma once
 
-#include "cuda/sm80/quantizing.cuh"
 #include "cuda/sm80/store.cuh"
 #include "cuda/sm80/stream.cuh"
 
 namespace blockscale::cuda::sm80 {
 
-__device__ __forceinline__ void prefetch(const Values& values, int index) {
-  if (values.data == nullptr) return;
-  ptx::prefetch(static_cast<const std::byte*>(values.data) + index * values.stride * element_bytes(values.dtype));
-}
-
 template <Scheme S, bool Splits, int Tokens>
 __global__ __launch_bounds__(32 * most_warps(Tokens),
                              kResidentBlocks) void mma_gemm(const __grid_constant__ Params params) {
-  constexpr bool kTiled = Tokens == kTiledTokens;
-  constexpr bool kMayQuantize = ptx::kHasClusters && plan::may_need_repair(S) && !Splits && !kTiled;
+  constexpr int kOctets = Tokens / kOctet;
   static_assert(shared_bytes(S, Tokens, most_warps(Tokens)) <= kMostSharedBytes);
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(256) float shared_memory[];
   const bool routed = params.experts.sizes != nullptr;
   const Work work = routed ? work_of_experts<Tokens>(params) : work_of_groups<Tokens>(params);
   if (work.tokens.count == 0) return;
-  const Product& product = work.group.product;
-  const auto epilogue = [&] { return part_of(product.epilogue, params.experts.epilogue, work.expert); };
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
-  const int lane = static_cast<int>(threadIdx.x % 32);
-  const int shift = kTiled ? 0 : params.share_shift;
-  const Share share{warp & ((1 << shift) - 1), 1 << shift};
-  const auto tile = static_cast<int>((work.band * (kTiled ? kTiledWarps : blockDim.x / 32) + warp) >> shift);
-  const Rows weights{tile * kTileRows, min(kTileRows, product.b.rows - tile * kTileRows)};
-
-  Stream<S, Splits, Tokens / kOctet> stream(params, work, weights.first, warp, ptx::shared_address(shared_memory));
+  const auto tile = WarpTile::of<Tokens>(params, work, work.band, warp);
+  const TokenSlots<plan::uses_fp8_cores(S) ? 8 : 16, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
+  Stream<S, Splits, kOctets> stream(params, work, tile.weights.first);
   // With more bits, it takes what the running call needs.
-  if (DecoderOf<S>::kBits < 8) stream.prefetch(share.index);
-  if (share.index == 0 && lane < weights.count) {
-    prefetch(epilogue().b_scale, product.epilogue.gate.row_of_b(weights.first + lane));
-    prefetch(epilogue().bias, product.epilogue.gate.row_of_b(weights.first + lane));
-  }
-  __syncwarp();
+  if (DecoderOf<S>::kBits < 8) stream.prefetch(tile.share.index);
+  prefetch_terms(params, work, tile);
 
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();  // any sooner, and blocks of later calls would crowd some multiprocessors
+  const bool has_flags = work.group.token_flags != nullptr;
   std::uint32_t unfit = 0;
-  if constexpr (kMayQuantize) {
-    if (params.quantizes == Quantizes::first) [[unlikely]] {
-      unfit = quantize_tokens(params, work, [&] { stream.prefetch(share.index); });
-    }
-  }
-  if (static_cast<int>(threadIdx.x) < work.tokens.count && work.group.token_flags != nullptr) {
+  if (static_cast<int>(threadIdx.x) < work.tokens.count && has_flags)
     unfit = *flag_of(params, work, static_cast<int>(threadIdx.x));
-  }
-  const auto round = [&]([[maybe_unused]] const auto& slots) BLOCKSCALE_INLINE_LAMBDA {
-    if constexpr (kMayQuantize) {
-      if (params.quantizes == Quantizes::stages) [[unlikely]] {
-        unfit |= round_stage(slots, work.tokens.count, params.quantizing.rule);
-      }
-    }
-  };
-  if (kTiled || weights.count > 0) stream.run(share.index, share.count, round);
+  const int stages = plan::stage_count(work.group.product.b.cols);
+  if (Tokens == kTiledTokens || tile.weights.count > 0) stream.run(tile.share.index, stages, tile.share.count, tokens);
 
-  const TileStore store{work.tokens, weights, share, epilogue().column(min(weights.first + lane, product.b.rows - 1))};
-  Parts parts{shared_memory + (warp - share.index) * Tokens * kPartStride, Tokens, share.count,
-              shortfall(product.a.kind) * shortfall(product.b.kind)};
+  const TileStore store(params, work, tile);
+  const Parts parts = Parts::of<Tokens>(work, shared_memory, warp, tile.share);
   // It also waits until all warps are done with their tokens.
   const bool strained = __syncthreads_or(stream.is_strained() || unfit != 0) != 0;
-  parts.write<Tokens / kOctet>(share.index, stream.sums);
+  parts.write<kOctets>(tile.share.index, stream.sums);
   __syncthreads();
-  if (plan::may_need_repair(S) && strained) [[unlikely]] {
-    repair(params, work, weights, share, parts, unfit);
-    parts = {parts.first, Tokens, 1, 1.0F};
-  }
-  if (product.epilogue.ending == Ending::plain) [[likely]] {
-    store.plain(epilogue(), parts);
-  } else if (weights.count > 0) {
-    store.runs(whole_product(params, work).epilogue, parts);
-  }
+  store.finish(
+      parts, plan::may_need_repair(S) && strained,
+      [&](int token) { return has_flags && *flag_of(params, work, token) != 0; },
+      [](const Matrix& a, int row, int col) { return a.value(row, col); });
 }
 
 template <Scheme S>

@@ -25,20 +25,16 @@ struct GroupParams {
   plan::TileOrder order;
 };
 
-enum class Quantizes : std::uint8_t { nothing, first, stages };
-
 struct Params {
   int share_shift;  ///< Two to this power is the number of warps that share a tile.
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
-  Quantizes quantizes = Quantizes::nothing;
-  std::uint32_t cluster = 1;          ///< The blocks that quantize the tokens together.
-  std::uint32_t copies = 1;           ///< Of the quantized tokens: a power of two.
-  std::int64_t token_step = 0;        ///< From one copy, or one expert's tokens, to the next.
+  int cluster_shift = 0;  ///< Likewise, of the blocks that hold a tile's tokens between them.
+  bool quantizes = false;
+  std::int64_t token_step = 0;        ///< From one expert's tokens to the next one's.
   Experts experts = Experts::none();  ///< If there are any, they share the first group, whose order has their bands.
   std::int32_t expanded_rows_apart = 0;
   bool sizes_are_early = false;
   QuantizingInput quantizing;
-  Divisor by_row_runs;
   std::array<GroupParams, plan::kMaxGroups> groups;
 };
 
@@ -46,8 +42,12 @@ struct Params {
 template <plan::Scheme S>
 const void* kernel(bool splits, int tokens);
 
+/// The same for routes that convert their tokens, from converting/instance.cu. Only Hopper has these.
+template <plan::Scheme S>
+const void* converting_kernel(plan::Conversion conversion, int tokens);
+
 /// Once for each device.
-cudaError_t load_kernels();
+cudaError_t load_kernels(bool on_hopper);
 
 /// Runs one pass. `expanded` holds the expansion, if the route has one.
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,

@@ -3,112 +3,158 @@
 
 #include "cuda/common/endings.cuh"
 #include "cuda/common/repair.cuh"
-#include "cuda/sm80/rounding.cuh"
 #include "cuda/sm80/work.cuh"
 
 namespace blockscale::cuda::sm80 {
 
-/// A warp's place among those of its tile. They take the stages of K in turn, and then the tokens.
-struct Share {
-  int index;
-  int count;
-};
-
-/// The sums of a tile's warps, in the shared memory that their tokens have left: [warp][token][weight row].
+/// The sums of a tile's warps, in the shared memory that their tokens have left: [warp][token][weight row]. The four
+/// weight rows that a thread has are adjacent there.
 struct Parts {
   float* first;
   int tokens;
-  int count;
-  float factor;  ///< What their total is short by.
+  int count = 1;
+  float factor = 1.0F;  ///< What their total is short by.
+
+  template <int Tokens>
+  __device__ static Parts of(const Work& work, float* shared, int warp, Share share) {
+    const Product& product = work.group.product;
+    return {shared + (warp - share.index) * Tokens * kPartStride, Tokens, share.count,
+            shortfall(product.a.kind) * shortfall(product.b.kind)};
+  }
 
   [[nodiscard]] __device__ float* row(int part, int token) const {
     return first + (part * tokens + token) * kPartStride;
   }
 
-  template <int Octets, class Sums>
-  __device__ __forceinline__ void write(int part, const Sums& sums) const {
+  /// Calls visit(token, place, sums) for each token of which the thread has sums.
+  template <int Octets, class Sums, class Visit>
+  __device__ __forceinline__ void each_quad(int part, const Sums& sums, Visit visit) const {
+    static_assert(kTileRows == 32);
     const auto lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
-    for (int i = 0; i < kTileRows / 8; ++i) {
-#pragma unroll
-      for (int t = 0; t < 2 * Octets; ++t) {
-        row(part, t / 2 * plan::kOctet + lane % 4 * 2 + t % 2)[lane / 4 + 8 * i] =
-            sums[i / 2][t / 2][i % 2 * 2 + t % 2];
-      }
+    for (int t = 0; t < 2 * Octets; ++t) {
+      const int token = t / 2 * plan::kOctet + lane % 4 * 2 + t % 2;
+      const auto& upper = sums[0][t / 2];
+      const auto& lower = sums[1][t / 2];
+      visit(token, row(part, token) + lane / 4 * 4, {upper[t % 2], upper[2 + t % 2], lower[t % 2], lower[2 + t % 2]});
     }
   }
 
-  /// Lane l gets that of weight row l.
+  template <int Octets, class Sums>
+  __device__ __forceinline__ void write(int part, const Sums& sums) const {
+    each_quad<Octets>(part, sums, [](int, float* to, float4 quad) { *reinterpret_cast<float4*>(to) = quad; });
+  }
+
+  /// Lane l has that of weight row l.
+  [[nodiscard]] __device__ float& own(int part, int token) const {
+    return row(part, token)[threadIdx.x % 8 * 4 + threadIdx.x % 32 / 8];
+  }
+
   [[nodiscard]] __device__ __forceinline__ float total(int token) const {
-    static_assert(kTileRows == 32);
     float sum = 0;
 #pragma unroll 4
-    for (int i = 0; i < count; ++i) sum += row(i, token)[threadIdx.x % 32];
+    for (int i = 0; i < count; ++i) sum += own(i, token);
     return sum * factor;
   }
 };
 
-/// Replaces the first part by the totals, computed again where BF16 could not hold a value. All of a block's threads
-/// call it. `unrounded` has a bit for each token that this thread knows the kernel could not quantize.
-__device__ __forceinline__ void repair(const Params& params, const Work& work, Rows weights, Share share, Parts parts,
-                                       std::uint32_t unrounded) {
-  const bool quantizes = params.quantizes != Quantizes::nothing;
-  std::uint32_t all_unrounded = 0;
-  for (int t = 0; t < work.tokens.count && quantizes; ++t) {
-    all_unrounded |= __syncthreads_or(static_cast<int>(unrounded >> t & 1)) != 0 ? 1U << t : 0;
-  }
-  const Product product = whole_product(params, work);
-  const std::uint32_t unfit_weights = unfit_rows(product, weights);
-#pragma unroll 1
-  for (int t = share.index; t < work.tokens.count; t += share.count) {
-    const int m = work.tokens.first + t;
-    const bool unfit =
-        quantizes ? (all_unrounded >> t & 1) != 0 : work.group.token_flags != nullptr && *flag_of(params, work, t) != 0;
-    parts.row(0, t)[threadIdx.x % 32] =
-        sum_again(product, weights, unfit ? ~0U : unfit_weights, parts.total(t), [&](int k) {
-          if (ptx::kHasClusters && quantizes) return quantized_value(params.quantizing, product.a, m, k);
-          return product.a.value(params.experts.source_of(m), k);
-        });
-  }
+__device__ __forceinline__ Epilogue epilogue_of(const Params& params, const Work& work) {
+  return part_of(work.group.product.epilogue, params.experts.epilogue, work.expert);
 }
 
-/// A warp's part in storing a tile that has weight rows.
-struct TileStore {
-  Rows tokens;
-  Rows weights;
-  Share share;
-  ColumnTerms column;  ///< Of the lane's weight row.
+/// Asks L2 for what the epilogue needs of a tile's weight rows.
+__device__ __forceinline__ void prefetch_terms(const Params& params, const Work& work, const WarpTile& tile) {
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const auto prefetch = [&](const Values& values) {
+    const int row = work.group.product.epilogue.gate.row_of_b(tile.weights.first + lane);
+    if (values.data == nullptr) return;
+    ptx::prefetch(static_cast<const std::byte*>(values.data) + row * values.stride * element_bytes(values.dtype));
+  };
+  if (tile.share.index == 0 && lane < tile.weights.count) {
+    prefetch(epilogue_of(params, work).b_scale);
+    prefetch(epilogue_of(params, work).bias);
+  }
+  __syncwarp();
+}
+
+/// A warp's part in storing a tile.
+class TileStore {
+ public:
+  const WarpTile tile;
+
+  __device__ TileStore(const Params& params, const Work& work, const WarpTile& own)
+      : tile(own),
+        params_(params),
+        work_(work),
+        column_(epilogue_of(params, work).column(min(tile.weights.first + lane(), work.group.product.b.rows - 1))) {}
+
+  /// If it `repairs`, sums are first computed again where BF16 could not hold a weight, or a token that
+  /// is_unfit(token). Then value_of(a, row, column) gives the tokens' values.
+  template <class IsUnfit, class ValueOf>
+  __device__ __forceinline__ void finish(Parts parts, bool repairs, IsUnfit is_unfit, ValueOf value_of) const {
+    if (repairs) [[unlikely]] {
+      repair(parts, is_unfit, value_of);
+      parts = {parts.first, parts.tokens};
+    }
+    if (work_.group.product.epilogue.ending == Ending::plain) [[likely]] {
+      plain(epilogue_of(params_, work_), parts);
+    } else if (tile.weights.count > 0) {
+      runs(whole_product(params_, work_).epilogue, parts);
+    }
+  }
+
+ private:
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
+
+  /// Replaces the first part by the totals.
+  template <class IsUnfit, class ValueOf>
+  __device__ __forceinline__ void repair(const Parts& parts, IsUnfit is_unfit, ValueOf value_of) const {
+    const Product product = whole_product(params_, work_);
+    const std::uint32_t unfit_weights = unfit_rows(product, tile.weights);
+#pragma unroll 1
+    for (int t = tile.share.index; t < work_.tokens.count; t += tile.share.count) {
+      const int row = params_.experts.source_of(work_.tokens.first + t);
+      parts.own(0, t) = sum_again(product, tile.weights, is_unfit(t) ? ~0U : unfit_weights, parts.total(t),
+                                  [&](int k) { return value_of(product.a, row, k); });
+    }
+  }
 
   __device__ __forceinline__ void plain(const Epilogue& epilogue, const Parts& parts) const {
-    const int lane = static_cast<int>(threadIdx.x % 32);
+    const Rows tokens = work_.tokens;
 #pragma unroll 1
-    for (int t = share.index; t < tokens.count && lane < weights.count; t += share.count) {
+    for (int t = tile.share.index; t < tokens.count && lane() < tile.weights.count; t += tile.share.count) {
       const RowTerms row = epilogue.row(tokens.first + t);
-      epilogue.store(tokens.first + t, weights.first + lane, parts.total(t), column, row);
+      epilogue.store(tokens.first + t, tile.weights.first + lane(), parts.total(t), column_, row);
     }
   }
 
   /// For the other endings. The finished results replace the sums, and then each lane takes a run of them.
   __device__ __forceinline__ void runs(const Epilogue& epilogue, const Parts& parts) const {
-    const int lane = static_cast<int>(threadIdx.x % 32);
+    const Rows tokens = work_.tokens;
+    const Share share = tile.share;
 #pragma unroll 1
     for (int t = share.index; t < tokens.count; t += share.count) {
       const RowTerms row = epilogue.row(tokens.first + t);
-      const std::uint16_t result = finish_16(epilogue, parts.total(t), column, row);
+      const std::uint16_t result = finish_16(epilogue, parts.total(t), column_, row);
       __syncwarp();
-      reinterpret_cast<std::uint16_t*>(parts.row(0, t))[lane] = result;
+      reinterpret_cast<std::uint16_t*>(parts.row(0, t))[lane()] = result;
     }
     __syncwarp();
     store_runs<1>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
 #pragma unroll 1
       for (int first = share.index; first < tokens.count; first += 16 * share.count) {
-        const int t = first + lane / 2 * share.count;
-        const int n = lane % 2 * kRunLength;
+        const int t = first + lane() / 2 * share.count;
+        const int n = lane() % 2 * kRunLength;
         const ptx::Shared from = ptx::shared_address(parts.row(0, t < tokens.count ? t : first)) + 2 * n;
-        store(load_run_pairs(from), tokens.first + t, weights.first + n, t < tokens.count && n < weights.count);
+        store(load_run_pairs(from), tokens.first + t, tile.weights.first + n,
+              t < tokens.count && n < tile.weights.count);
       }
     });
   }
+
+  const Params& params_;
+  const Work& work_;
+  ColumnTerms column_;  ///< Of the lane's weight row.
 };
 
 }  // namespace blockscale::cuda::sm80

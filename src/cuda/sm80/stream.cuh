@@ -33,14 +33,13 @@ class Stream {
 
   Sums sums{};
 
-  __device__ Stream(const Params& params, const Work& work, int first_row, int warp, ptx::Shared shared)
+  __device__ Stream(const Params& params, const Work& work, int first_row)
       : a_(work.group.product.a),
         b_(work.group.product.b),
         token_rows_(work.tokens),
         token_scales_(part_of(a_, params.experts.a, work.expert).scales),
         aligned_(!kTiled || work.group.aligned_weights),
-        decoder_(b_.kind),
-        tokens_(work, warp, shared) {
+        decoder_(b_.kind) {
     const auto lane = static_cast<int>(threadIdx.x % 32);
     // Past the end of K the tokens are zeros, so there a lane may read any weights of the same row.
     const unsigned col = lane % 4 * kRun < b_.cols ? lane % 4 * kRun : 0;
@@ -74,27 +73,31 @@ class Stream {
     }
   }
 
-  /// While a stage is multiplied, the next one is on its way. `arrived` may change each stage's tokens in their slot.
-  template <class Arrived>
-  __device__ __forceinline__ void run(int first, int step, Arrived arrived) {
-    const int stages = plan::stage_count(b_.cols);
-    if (first >= stages) return;
-    TokenScales token_scales = fetch_tokens(first);
+  /// While a stage is multiplied, the next one is on its way. The tokens are TokenSlots, or are used like those.
+  template <class Tokens>
+  __device__ __forceinline__ void run(int first, int end, int step, Tokens tokens) {
+    if (first >= end) return;
+    tokens.fetch(first);
+    TokenScales token_scales = load_token_scales(first);
     std::array<Batch, kBatches> batches;
 #pragma unroll
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
 #pragma unroll 1
-    for (int next = first + step; next < stages + step; next += step) {
-      tokens_.advance();
+    for (int next = first + step; next < end + step; next += step) {
+      tokens.advance();
       const TokenScales current_scales = token_scales;
-      if (next < stages) token_scales = fetch_tokens(next);
-      arrived(tokens_);
+      if (next < end) {
+        tokens.fetch(next);
+        token_scales = load_token_scales(next);
+      }
+      tokens.prepare();
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
         const Batch current = batches[i];
-        if (kBatches == 1 && next < stages) batches[i] = load(next, i * kBatch);
-        add(current, current_scales, i * kBatch);
-        if (kBatches > 1 && next < stages) batches[i] = load(next, i * kBatch);
+        if (kBatches == 1 && next < end) batches[i] = load(next, i * kBatch);
+        add(current, tokens, current_scales, i * kBatch);
+        if (kBatches > 1 && next < end) batches[i] = load(next, i * kBatch);
+        if (kKeepsBatchesApart) __syncwarp();
       }
     }
   }
@@ -106,6 +109,9 @@ class Stream {
   /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
   static constexpr int kBatches = kBits == 8 ? 2 : 1;
   static constexpr int kBatch = kRows / kBatches;
+
+  /// Or ptxas mingles their instructions, and registers spill.
+  static constexpr bool kKeepsBatchesApart = kBatches > 1 && Octets == 2 && Decoder::kHasLimits;
 
   struct Batch {
     std::array<Codes<kBits>, kBatch> codes;
@@ -166,8 +172,7 @@ class Stream {
     return loaded;
   }
 
-  [[nodiscard]] __device__ __forceinline__ TokenScales fetch_tokens(int stage) const {
-    tokens_.fetch(stage);
+  [[nodiscard]] __device__ __forceinline__ TokenScales load_token_scales(int stage) const {
     TokenScales scales;
     scales.fill(1.0F);
     const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
@@ -181,10 +186,12 @@ class Stream {
     return scales;
   }
 
-  __device__ __forceinline__ void add(const Batch& loaded, const TokenScales& token_scales, int first) {
+  template <class Tokens>
+  __device__ __forceinline__ void add(const Batch& loaded, const Tokens& tokens, const TokenScales& token_scales,
+                                      int first) {
     if constexpr (kPromotes) {
       BatchSums part{};
-      multiply(loaded, part.data());
+      multiply(loaded, tokens, part.data());
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const float scale = has_fp32_scales() ? bits_as<float>(loaded.scales[i]) : 1.0F;
@@ -199,17 +206,18 @@ class Stream {
       std::uint32_t largest = 0;
       for (const std::uint32_t byte : loaded.scales) largest = max(largest, byte);
       const bool folds = __all_sync(~0U, largest <= kFoldable) != 0;
-      folds ? multiply<true>(loaded, &sums[first / 2]) : multiply(loaded, &sums[first / 2]);
+      folds ? multiply<true>(loaded, tokens, &sums[first / 2]) : multiply(loaded, tokens, &sums[first / 2]);
     } else {
-      multiply(loaded, &sums[first / 2]);
+      multiply(loaded, tokens, &sums[first / 2]);
     }
   }
 
   /// An eighth of the lane's run of an octet of tokens, in the order of `decode`.
-  [[nodiscard]] __device__ __forceinline__ uint4 read_tokens(int octet, int eighth) const {
-    if constexpr (kReordersWeights) return tokens_.read(octet, eighth);
-    if constexpr (!kFp8Tokens) return reorder(tokens_.read(octet, eighth));
-    const uint4 codes = tokens_.read(octet, eighth / 2);
+  template <class Tokens>
+  __device__ __forceinline__ static uint4 read_tokens(const Tokens& tokens, int octet, int eighth) {
+    if constexpr (Tokens::kDecoded || kReordersWeights) return tokens.read(octet, eighth);
+    if constexpr (!kFp8Tokens) return reorder(tokens.read(octet, eighth));
+    const uint4 codes = tokens.read(octet, eighth / 2);
     return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
   }
 
@@ -226,8 +234,9 @@ class Stream {
     return kReordersWeights ? reorder(values) : values;
   }
 
-  template <bool Folds = false>
-  __device__ __forceinline__ void multiply(const Batch& loaded, std::array<mma::Sums, Octets>* into) {
+  template <bool Folds = false, class Tokens>
+  __device__ __forceinline__ void multiply(const Batch& loaded, const Tokens& source,
+                                           std::array<mma::Sums, Octets>* into) {
     std::array<typename Decoder::Scale, kBatch> scales;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -239,7 +248,7 @@ class Stream {
     for (int eighth = 0; eighth < 4; ++eighth) {
       std::array<uint4, Octets> tokens;
 #pragma unroll
-      for (int o = 0; o < Octets; ++o) tokens[o] = read_tokens(o, eighth);
+      for (int o = 0; o < Octets; ++o) tokens[o] = read_tokens(source, o, eighth);
 #pragma unroll
       for (int i = 0; i < kBatch; i += 2) {
         const uint4 upper = decode<Folds>(loaded.codes[i], scales[i], eighth);
@@ -265,7 +274,6 @@ class Stream {
   const std::uint8_t* token_scales_;
   bool aligned_;
   Decoder decoder_;
-  TokenSlots<kFp8Tokens ? 8 : 16, Octets> tokens_;
   unsigned last_stage_;  ///< That has the lane's run.
   bool ends_whole_;      ///< Or else only the first half of it.
   unsigned code_step_;

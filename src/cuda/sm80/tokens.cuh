@@ -7,10 +7,18 @@
 namespace blockscale::cuda::sm80 {
 
 /// Lanes copy adjacent pieces of 16 bytes, and each reads the pieces of its own run. Pieces are permuted within a row
-/// so that neither meets a conflict of banks. Rows past the last token hold junk, whose sums are not stored.
+/// so that neither meets a conflict of banks.
+template <int RowBytes>
+__device__ constexpr unsigned token_place(unsigned row, unsigned piece) {
+  return row * RowBytes + (piece ^ row % 2 ^ piece / 8 * 2) * 16;
+}
+
+/// Rows past the last token hold junk, whose sums are not stored.
 template <int Bits, int Octets>
 class TokenSlots {
  public:
+  static constexpr bool kDecoded = false;  ///< Whether it gives 16-bit values in the decoders' order.
+
   __device__ TokenSlots(const Work& work, int warp, ptx::Shared shared)
       : stride_(work.group.token_stride),
         start_(shared + (kShared ? 0 : 2 * warp * kSlotBytes)),
@@ -20,8 +28,8 @@ class TokenSlots {
     from_ = ptx::opaque(work.values + row * stride_ + lane % kPieces * 16);
     rows_left_ = work.tokens.count - static_cast<int>(row);
     cols_left_ = work.group.product.a.cols - static_cast<int>(lane % kPieces) * (plan::kStageK / kPieces);
-    write_place_ = place(row, lane % kPieces);
-    read_place_ = __shfl_sync(~0U, place(lane / 4, lane % 4 * kRunPieces),
+    write_place_ = token_place<kRowBytes>(row, lane % kPieces);
+    read_place_ = __shfl_sync(~0U, token_place<kRowBytes>(lane / 4, lane % 4 * kRunPieces),
                               static_cast<int>(lane));  // or it is found anew in each stage
   }
 
@@ -51,9 +59,15 @@ class TokenSlots {
     slot_ ^= kSlotBytes;
   }
 
+  /// Comes between the next fetch and the first read.
+  __device__ static void prepare() {}
+
   /// A piece of the lane's run.
-  [[nodiscard]] __device__ uint4 read(int octet, int piece) const { return ptx::load_shared_16(own(octet, piece)); }
-  __device__ void write(int octet, int piece, uint4 values) const { ptx::store_shared_16(own(octet, piece), values); }
+  [[nodiscard]] __device__ uint4 read(int octet, int piece) const { return ptx::load_shared_16(place(octet, piece)); }
+
+  [[nodiscard]] __device__ ptx::Shared place(int octet, int piece) const {
+    return start_ + slot_ + (read_place_ ^ piece * 16) + octet * plan::kOctet * kRowBytes;
+  }
 
  private:
   static constexpr int kRows = Octets * plan::kOctet;
@@ -64,14 +78,6 @@ class TokenSlots {
   static constexpr int kPieces = kRowBytes / 16;
   static constexpr int kRunPieces = kPieces / 4;
   static constexpr int kStep = kThreads / kPieces;
-
-  __device__ static unsigned place(unsigned row, unsigned piece) {
-    return row * kRowBytes + (piece ^ row % 2 ^ piece / 8 * 2) * 16;
-  }
-
-  [[nodiscard]] __device__ ptx::Shared own(int octet, int piece) const {
-    return start_ + slot_ + (read_place_ ^ piece * 16) + octet * plan::kOctet * kRowBytes;
-  }
 
   const std::uint8_t* from_;
   std::int64_t stride_;

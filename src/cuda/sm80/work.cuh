@@ -32,7 +32,6 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
 #pragma unroll
   for (const std::uint32_t end : params.block_ends) index += blockIdx.x >= end ? 1 : 0;
   const GroupParams& group = params.groups[index];
-  const unsigned copy = ptx::cluster_in_grid() & (params.copies - 1);
   const auto [strip, band] = group.order.place_of(blockIdx.x - group.first_block);
   const int first = static_cast<int>(strip) * Tokens;
   return {group,
@@ -40,7 +39,7 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
           band,
           0,
           {first, min(Tokens, group.product.a.rows - first)},
-          group.tokens + copy * params.token_step + first * group.token_stride};
+          group.tokens + first * group.token_stride};
 }
 
 /// There are blocks for as many strips as there can be, and those past the last get no tokens.
@@ -61,5 +60,29 @@ __device__ __forceinline__ Work work_of_experts(const Params& params) {
   return {group,  0,      blockIdx.x - strip * group.order.b_parts,
           expert, tokens, group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }
+
+/// The compiler knows that it is uniform, and does not keep what follows from one call for the next.
+__device__ __forceinline__ int own_warp() {
+  return __reduce_max_sync(~0U, static_cast<int>(ptx::opaque(threadIdx.x) / 32));
+}
+
+/// A warp's place among those of its tile. They take the stages of K in turn, and then the tokens.
+struct Share {
+  int index;
+  int count;
+};
+
+struct WarpTile {
+  Rows weights;  ///< Their count is 0 or less past the end of b.
+  Share share;
+
+  template <int Tokens>
+  __device__ __forceinline__ static WarpTile of(const Params& params, const Work& work, unsigned band, int warp) {
+    constexpr bool kTiled = Tokens == kTiledTokens;
+    const int shift = kTiled ? 0 : params.share_shift;
+    const int first = static_cast<int>((band * (kTiled ? kTiledWarps : blockDim.x / 32) + warp) >> shift) * kTileRows;
+    return {{first, min(kTileRows, work.group.product.b.rows - first)}, {warp & ((1 << shift) - 1), 1 << shift}};
+  }
+};
 
 }  // namespace blockscale::cuda::sm80

@@ -25,9 +25,10 @@ __device__ __forceinline__ float amax_of(const RunPairs& pairs) {
   return run_amax<BFloat16>(bits_as<RunBits<BFloat16>>(pairs));
 }
 
-/// Rounds a block, or a part of one. Returns false if the block is too near the ends of BF16's range.
-template <std::size_t Count>
-__device__ __forceinline__ bool round_to_mxfp8(std::array<std::uint32_t, Count>& pairs, float amax, Rule rule) {
+/// Rounds a block. Returns false if it is too near the ends of BF16's range.
+__device__ __forceinline__ bool round_to_mxfp8(Codes<16>& pairs, Rule rule) {
+  const auto [front, back] = bits_as<std::array<RunPairs, 2>>(pairs);
+  const float amax = larger_magnitude(amax_of(front), amax_of(back));
   __builtin_assume(rule != Rule::global);
   const std::uint32_t byte = max(Mxfp8Rules(rule, {}).scale_byte(amax), 7U);
   const auto twice = [](std::uint32_t exponent, std::uint32_t mantissa) {
@@ -50,6 +51,35 @@ __device__ __forceinline__ bool round_to_mxfp8(std::array<std::uint32_t, Count>&
     pair = bits_as<std::uint32_t>(__hfma2(anchor, __hneg2(bf16_power(4)), sum));
   }
   return amax == 0 || (amax >= 0x1p-100F && amax < 0x1p120F) || !is_finite(amax);
+}
+
+/// The same for a block as it is stored, which may be FP16 or have to be rotated.
+__device__ __forceinline__ bool quantize_run(Codes<16>& values, const QuantizingInput& how, const Matrix& a, int row,
+                                             int col) {
+  if (col < a.cols && (a.kind == Kind::float16 || how.input.rotated_index(col + kRunLength) >= 0 ||
+                       how.input.rotated_index(col) >= 0)) {
+    auto halves = bits_as<std::array<RunPairs, 2>>(values);
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const auto bits = bits_as<RunBits<Float16>>(halves[0]);
+      const RunValues wide = a.kind == Kind::float16 ? widen_run<Float16>(bits) : widen_run<BFloat16>(bits);
+      halves = {halves[1], round_to_odd(how.input.rotate(wide, row, col + half * kRunLength))};
+    }
+    values = bits_as<Codes<16>>(halves);
+  }
+  return round_to_mxfp8(values, how.rule);
+}
+
+/// Four lanes fetch a token's angles, or each rotation would wait for the position and then for those.
+__device__ __forceinline__ void prefetch_angles(const Input& input, int row, unsigned quarter) {
+  if (input.cache.shape.cols == 0) return;
+  const std::int64_t position = index_at(input.positions, row);
+  if (position < 0 || position >= input.cache.shape.rows) return;
+  const int bytes = element_bytes(input.cache.dtype);
+  const auto* const angles =
+      static_cast<const std::byte*>(input.cache.data) + position * input.cache.row_stride * bytes;
+#pragma unroll 1
+  for (unsigned at = quarter * 32; at < input.cache.shape.cols * bytes; at += 128) ptx::prefetch_near(angles + at);
 }
 
 /// The same value for any input, slowly. A warp has the 32 columns of a block.

@@ -1,0 +1,148 @@
+// Brings a stretch of the tokens into shared memory. Its instructions delay the first sums, so they are few.
+#pragma once
+
+#include "cuda/common/token_decoders.cuh"
+#include "cuda/converting/held.cuh"
+#include "cuda/converting/rounding.cuh"
+
+namespace blockscale::cuda::sm80 {
+
+/// Four lanes copy a line as it is stored, and then each converts one run of it in place. A thread's lines are all of
+/// one token.
+template <bool Fp16>
+class Stretch {
+ public:
+  /// `begin` is the cluster's first stage.
+  __device__ Stretch(const Params& params, const Work& work, int begin, ptx::Shared shared)
+      : params_(params), a_(work.group.product.a), quarter_(ptx::opaque(threadIdx.x) % 4) {
+    const unsigned line = ptx::opaque(threadIdx.x) / 4;
+    const int shift = line_shift(work);
+    const int token = static_cast<int>(line) & ((1 << shift) - 1);
+    token_bit_ = token < work.tokens.count ? 1U << token : 0;
+    row_ = min(token, work.tokens.count - 1);
+    first_ = begin + static_cast<int>((line >> shift << params.cluster_shift) + ptx::block_in_cluster());
+    step_ = kLines >> shift << params.cluster_shift;
+    end_ = min(begin + kHeldRuns * step_, plan::stage_count(a_.cols));
+    start_ = shared + line * kLineBytes;
+    swizzle_ = token % 2 * 16;
+    codes_ = ptx::opaque(a_.codes + row_ * a_.code_stride);
+    scales_ = a_.kind <= Kind::mxfp8 ? ptx::opaque(a_.scale_at(row_, quarter_ * kRun)) : nullptr;
+  }
+
+  /// The stage that follows the cluster's.
+  [[nodiscard]] __device__ int end() const { return end_; }
+
+  /// Starts the copies. Past the end of K it writes zeros.
+  __device__ __forceinline__ void copy() {
+    const unsigned pieces = token_bit_ == 0 ? 0 : static_cast<unsigned>(a_.cols) / 16 * a_.bits / 8;
+    ptx::Shared line = start_;
+#pragma unroll 1
+    for (int stage = first_; stage < end_; stage += step_, line += kLines * kLineBytes) {
+#pragma unroll
+      for (unsigned i = 0; i < 4; ++i) {
+        const unsigned piece = quarter_ + 4 * i;
+        const unsigned index = stage * a_.bits + piece;
+        const std::uint8_t* const from = codes_ + 2 * params_.quantizing.input.offset(index < pieces ? 8 * index : 0);
+        if (piece < a_.bits) ptx::copy_async_16(place(line, piece), from, index < pieces);
+      }
+    }
+    next_scales_ = load_scales(first_);
+    ptx::commit_copies();
+  }
+
+  /// Converts what the warp has copied. Returns a bit for the thread's token if BF16 may not hold its values.
+  __device__ __forceinline__ std::uint32_t convert() {
+    if (!Fp16 && params_.quantizes) prefetch_angles(params_.quantizing.input, row_, quarter_);
+    ptx::wait_for_copies();
+    bool fit = true;
+    ptx::Shared line = start_;
+#pragma unroll 1
+    for (int stage = first_; __any_sync(~0U, stage < end_) != 0; stage += step_, line += kLines * kLineBytes) {
+      __syncwarp();
+      const Converted run = is_dense(a_.kind) ? convert_values(line, stage) : convert_codes(line, stage);
+      fit &= run.fits || stage >= end_;
+      __syncwarp();
+#pragma unroll
+      for (unsigned i = 0; i < 4; ++i) ptx::store_shared_16(place(line, quarter_ * 4 + i), run.eighths[i]);
+    }
+    return fit ? 0 : token_bit_;
+  }
+
+ private:
+  static constexpr int kLines = 32 * kNarrowWarps / 4;  ///< That a block converts at once.
+
+  struct Converted {
+    std::array<uint4, 4> eighths;
+    bool fits;
+  };
+
+  [[nodiscard]] __device__ ptx::Shared place(ptx::Shared line, unsigned piece) const {
+    return line + (token_place<kLineBytes>(0, piece) ^ swizzle_);
+  }
+
+  [[nodiscard]] __device__ int col_of(int stage) const { return stage * plan::kStageK + quarter_ * kRun; }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t load_scales(int stage) const {
+    if (scales_ == nullptr || stage >= end_ || col_of(stage) >= a_.cols)
+      return a_.kind == Kind::nvfp4 ? 0 : E8M0::kBias;
+    const unsigned step = a_.interleaved ? Interleaved::kAtomBytes : Interleaved::kBlocks;
+    if (a_.kind != Kind::nvfp4) return *ptx::advanced(scales_, stage, step);
+    return *reinterpret_cast<const std::uint16_t*>(ptx::advanced(scales_, stage, 2 * step));
+  }
+
+  /// The thread's run of a line, as it was stored.
+  template <int Bits>
+  [[nodiscard]] __device__ __forceinline__ Codes<Bits> read_run(ptx::Shared line) const {
+    std::array<std::conditional_t<Bits == 6, uint2, uint4>, Bits == 6 ? 3 : Bits / 4> pieces;
+#pragma unroll
+    for (unsigned i = 0; i < pieces.size(); ++i) {
+      const unsigned index = quarter_ * pieces.size() + i;
+      if constexpr (Bits == 6) {
+        pieces[i] = ptx::load_shared_8(place(line, index / 2) + index % 2 * 8);
+      } else {
+        pieces[i] = ptx::load_shared_16(place(line, index));
+      }
+    }
+    return bits_as<Codes<Bits>>(pieces);
+  }
+
+  __device__ __forceinline__ Converted convert_codes(ptx::Shared line, int stage) {
+    const std::uint32_t bytes = next_scales_;
+    next_scales_ = load_scales(stage + step_);
+    Converted run;
+    with_token_decoder(a_, Fp16, [&]<class Decoder>(const Decoder& decoder) BLOCKSCALE_INLINE_LAMBDA {
+      const auto codes = read_run<Decoder::kBits>(line);
+      const auto scale = token_scale<Decoder>(bytes);
+#pragma unroll
+      for (int eighth = 0; eighth < 4; ++eighth) run.eighths[eighth] = decoder.decode(codes, scale, eighth);
+      run.fits = true;
+      if constexpr (Decoder::kHasLimits) run.fits = bytes == E8M0::kNan || Decoder::strain(codes, bytes) < kTooLarge;
+    });
+    return run;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Converted convert_values(ptx::Shared line, int stage) const {
+    Codes<16> values = read_run<16>(line);
+    Converted run;
+    run.fits = Fp16 || !params_.quantizes || quantize_run(values, params_.quantizing, a_, row_, col_of(stage));
+#pragma unroll
+    for (int eighth = 0; eighth < 4; ++eighth) run.eighths[eighth] = reorder(eighth_of(values, eighth));
+    return run;
+  }
+
+  const Params& params_;
+  const Matrix& a_;
+  unsigned quarter_;
+  std::uint32_t token_bit_;  ///< Or 0 if the lines are past the last token's.
+  int row_;
+  int first_;
+  int step_;
+  int end_;
+  ptx::Shared start_;
+  unsigned swizzle_;
+  const std::uint8_t* codes_;
+  const std::uint8_t* scales_;
+  std::uint32_t next_scales_ = 0;
+};
+
+}  // namespace blockscale::cuda::sm80
