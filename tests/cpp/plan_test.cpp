@@ -222,7 +222,7 @@ void expect_workspace_within_limit(const std::vector<Product>& products, std::si
 TEST(Plan, TheWorkspaceIsAtMostTheActivationsPlus32MB) {
   const auto nvfp4 = [](int m, int k) { return product(Kind::nvfp4, Kind::nvfp4, m, 1, k); };
   expect_workspace_within_limit({nvfp4(8192, 7168), nvfp4(1, 80)}, 1);
-  expect_workspace_within_limit(std::vector(512, nvfp4(1, 7168)), 2);
+  expect_workspace_within_limit(std::vector(512, nvfp4(3, 7168)), 2);
   expect_workspace_within_limit({nvfp4(1'000'000, 16)}, 5);
   expect_workspace_within_limit({product(Kind::float16, Kind::mxfp4, 8192, 1, 7168)}, 2);
   expect_workspace_within_limit({product(Kind::float16, Kind::mxfp4, 128, 1, 1 << 18)}, 2);

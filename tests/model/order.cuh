@@ -16,9 +16,17 @@ namespace blockscale::model {
 
 using cuda::ptx::Shared;
 
-/// Prints the message, with the block and thread, and fails the kernel.
+/// Prints the message, with the block and thread, and fails the kernel. When many threads assert at once the driver
+/// often prints nothing, so all but the first hold back for a second.
+__device__ __noinline__ inline void fail(const char* message) {
+  static int failures = 0;
+  const int milliseconds = atomicAdd(&failures, 1) == 0 ? 0 : 1000;
+  for (int i = 0; i < milliseconds; ++i) __nanosleep(1'000'000);
+  __assert_fail(message, "the Blackwell model", 0, "");
+}
+
 __device__ __forceinline__ void require(bool condition, const char* message) {
-  if (!condition) __assert_fail(message, "the Blackwell model", 0, "");
+  if (!condition) fail(message);
 }
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
