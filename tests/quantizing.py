@@ -57,6 +57,12 @@ def assert_same_qtensor(got, expected):
             assert_same_bits(getattr(got, name), getattr(expected, name))
 
 
+def fused(target, x, b, format, options, **reading):
+    leading = x.shape[: -2 if reading.get("spans") else -1]
+    out = target.poisoned(*leading, b.shape[-2])
+    return bs.gemm(x, b, out, quantize_a=bs.Quant(format, **options), backend=target.backend, **reading)
+
+
 def in_spans(x, count):
     """The same values, with each row in that many spans that lie apart."""
     return x.unflatten(-1, (count, -1)).movedim(-2, 0).contiguous().movedim(0, -2)

@@ -6,7 +6,7 @@ import pytest
 import blockscale as bs
 from blockscale._reference import error_ratio
 from kinds import KINDS
-from quantizing import assert_same_qtensor, in_spans, random_rope, rotated, spread_values
+from quantizing import assert_same_qtensor, fused, in_spans, random_rope, rotated, spread_values
 from support import LAYOUTS, assert_same_bits
 
 HELD = {"alone": (3, 70, 1184), "pair": (7, 200, 3104), "eight": (11, 290, 8352), "stretches": (16, 40, 33_056)}
@@ -16,11 +16,6 @@ HELD = {"alone": (3, 70, 1184), "pair": (7, 200, 3104), "eight": (11, 290, 8352)
 @pytest.fixture(params=HELD.values(), ids=HELD)
 def held(request):
     return request.param
-
-
-def quantizing(place, x, b, **options):
-    out = place.poisoned(*x.shape[: -2 if options.get("spans") else -1], b.shape[-2])
-    return bs.gemm(x, b, out, quantize_a="mxfp8", backend=place.backend, **options)
 
 
 @pytest.mark.parametrize("a_kind", [name for name in KINDS if name not in ("fp8_block", "fp8_rows")])
@@ -37,7 +32,7 @@ def test_held_tokens_give_the_bits_of_quantizing_first(place, b_kind, held):
     for dtype in ("bfloat16", "float16"):
         x = place.floats(spread_values(rng, m, k), dtype)
         a = bs.quantize(x, "mxfp8")
-        c = quantizing(place, in_spans(x, 2), b, spans=True)
+        c = fused(place, in_spans(x, 2), b, "mxfp8", {}, spans=True)
         assert error_ratio(c, a, bs.dequantize(b)) <= 1
         assert_same_bits(c, place.product(a, b))
 
@@ -46,7 +41,7 @@ def test_held_tokens_in_rotated_batches(place, held):
     rng, (m, n, k) = np.random.default_rng(0), held
     x, b = place.operand(rng, "bfloat16", m, 3, k).transpose(0, 1), place.operand(rng, "mxfp8", 3, n // 32 * 32, k)
     rope = random_rope(place, rng, m, 16, 32)
-    c = quantizing(place, x, b, inverse_rope=rope)
+    c = fused(place, x, b, "mxfp8", {}, inverse_rope=rope)
     assert error_ratio(c, bs.quantize(rotated(place, x, rope), "mxfp8"), b) <= 1
     q = bs.gemm(x, b, quantize_a="mxfp8", inverse_rope=rope, out_format="mxfp8", backend=place.backend)
     assert_same_qtensor(q, bs.quantize(c.bfloat16(), "mxfp8"))
@@ -56,7 +51,7 @@ def test_held_tokens_in_rotated_batches(place, held):
 def test_rounded_tokens_in_strided_batches(place, m):
     rng = np.random.default_rng(m)
     x, b = place.operand(rng, "bfloat16", m, 3, 1184).transpose(0, 1), place.operand(rng, "mxfp4", 3, 96, 1184)
-    c = quantizing(place, x, b)
+    c = fused(place, x, b, "mxfp8", {})
     assert error_ratio(c, bs.quantize(x, "mxfp8"), b) <= 1
     q = bs.gemm(x, b, quantize_a="mxfp8", out_format="mxfp4", backend=place.backend)
     assert_same_qtensor(q, bs.quantize(c.bfloat16(), "mxfp4"))
@@ -72,7 +67,7 @@ def test_an_extreme_block_is_seen_by_every_tile(place, spans, held):
     values = rng.standard_normal((m, k // 32, 32))
     values[range(m), rng.integers(0, k // 32, m)] = rng.uniform(1, 1.7, (m, 32)) * 2.0**126
     x, b = place.floats(values.reshape(m, k), "bfloat16"), place.build("mxfp8", codes, scales)
-    c = quantizing(place, in_spans(x, 2) if spans else x, b, spans=spans)
+    c = fused(place, in_spans(x, 2) if spans else x, b, "mxfp8", {}, spans=spans)
     assert c.isfinite().all()
     assert error_ratio(c, bs.quantize(x, "mxfp8"), b) <= 1
 

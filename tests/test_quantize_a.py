@@ -11,7 +11,7 @@ import torch
 import blockscale as bs
 from blockscale._reference import decode, error_ratio
 from kinds import KINDS
-from quantizing import FORMS, MX, assert_same_qtensor, in_spans, random_rope, rotated, spread_values
+from quantizing import FORMS, MX, assert_same_qtensor, fused, in_spans, random_rope, rotated, spread_values
 from support import assert_same_bits, assert_same_values
 
 RECIPES = {
@@ -36,12 +36,6 @@ def quantized_first(x, format, options, **reading):
     if format == "fp8_block":
         options = {"block": (1, 128), **options}
     return bs.quantize(x, format, **options, **reading)
-
-
-def fused(target, x, b, format, options, **reading):
-    leading = x.shape[: -2 if reading.get("spans") else -1]
-    out = target.poisoned(*leading, b.shape[-2])
-    return bs.gemm(x, b, out, quantize_a=bs.Quant(format, **options), backend=target.backend, **reading)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -5,7 +5,6 @@
 #include "plan/blackwell_plan.hpp"
 
 namespace blockscale::plan {
-
 namespace {
 
 Scheme scheme_of(const Matrix& a, const Matrix& b) {
