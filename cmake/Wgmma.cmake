@@ -18,11 +18,20 @@ function(blockscale_write_wgmma path)
     list(JOIN sums ", " sum_list)
     set(start "asm volatile(\"wgmma.mma_async.sync.aligned.m64n${width}")
     string(APPEND text "template <>\nstruct Instruction<${width}> {\n")
-    foreach(type IN ITEMS f16 bf16)
+    foreach(name IN ITEMS f16 bf16 e4m3 e4m3_anew)
+      set(form "k16.f32.${name}.${name}")
+      set(flags "1, 1, 1, 0")
+      if(name MATCHES e4m3)
+        set(form "k32.f32.e4m3.e4m3")
+        set(flags "1, 1, 1")
+      endif()
+      if(name MATCHES anew)
+        set(flags "0, 1, 1")
+      endif()
       string(APPEND text
-        "  __device__ __forceinline__ static void ${type}(float* d, uint4 a, std::uint64_t b) {\n"
-        "    ${start}k16.f32.${type}.${type} {${name_list}}, \"\n"
-        "                 \"{%${in1}, %${in2}, %${in3}, %${in4}}, %${in5}, 1, 1, 1, 0;\"\n"
+        "  __device__ __forceinline__ static void ${name}(float* d, uint4 a, std::uint64_t b) {\n"
+        "    ${start}${form} {${name_list}}, \"\n"
+        "                 \"{%${in1}, %${in2}, %${in3}, %${in4}}, %${in5}, ${flags};\"\n"
         "                 : ${sum_list}\n"
         "                 : \"r\"(a.x), \"r\"(a.y), \"r\"(a.z), \"r\"(a.w), \"l\"(b));\n"
         "  }\n")

@@ -88,6 +88,7 @@ MAIN_PAIRS = [
     ("nvfp4", "nvfp4"),
     ("float16", "mxfp4"),  # FP16 is multiplied in two parts
     ("fp8_rows", "fp8_block"),  # the FP8 tensor cores
+    ("fp8_rows", "mxfp4"),  # the same, with scales folded into the weights
     ("fp8_block", "mxfp8"),  # the generic kernel
 ]
 """Kinds of a and b: a pair for each way from a sum to the output."""
@@ -107,6 +108,7 @@ PAIRS = [
     ("nvfp4", "fp8_rows"),
     ("fp8", "fp8"),
     ("fp8_block", "fp8_rows"),
+    ("fp8", "mxfp4"),  # on the FP8 tensor cores if the weights are prepared
 ]
 """A pair for each loop that a GPU has compiled, with every size of code on each side."""
 

@@ -7,14 +7,15 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
 
 import blockscale as bs
 from blockscale._reference import ELEMENTS
-from blockscale.cli import app, bench_fused, bench_moe_layer, bench_quantize, buffers, comparison, timing
-from blockscale.cli.cases import Case, parse_case
+from blockscale.cli import app, bench_fused, bench_moe_layer, bench_quantize, buffers, chart, comparison, timing
+from blockscale.cli.cases import LAYERS, Case, parse_case
 from blockscale.cli.suites import SUITES
 
 SMALL = Case("small", (3, 40), 130, 80)
@@ -82,7 +83,9 @@ def test_each_suite_at_a_small_size(place, tmp_path, monkeypatch, name):
     monkeypatch.setitem(SUITES, name, suites)
     peer = "fp32" if place.device == "cpu" else "bf16"
     text, report = bench(place, tmp_path, name, "--peer", peer)
-    assert [summary["prepared"] for summary in report["suites"]] == [name != "grouped-nvfp4"] * len(suites)
+    assert [summary["prepared"] for summary in report["suites"]] == [name not in ("grouped-nvfp4", "scaling")] * len(
+        suites
+    )
     assert all(result["microseconds"].keys() - {"floor"} == {"blockscale", peer} for result in report["results"])
     first, second = (result["microseconds"]["blockscale"] for result in report["results"][:2])
     share = report["suites"][0]["share_of_aligned_rate"][ragged.name]
@@ -160,6 +163,37 @@ def test_scaled_mm_is_a_peer_for_fp8(gpu, tmp_path, format):
     assert "scaled_mm" in case["microseconds"]
 
 
+def test_bench_draws_a_chart(place, tmp_path):
+    bench(place, tmp_path, "3x64x64", "5x32x64", "--chart", tmp_path / "times.svg")
+    texts = {*ElementTree.parse(tmp_path / "times.svg").getroot().itertext()}
+    assert texts >= {"3x64x64", "5x32x64", f"time over the {'best peer' if place.device == 'cpu' else 'floor'}"}
+
+
+def test_a_chart_compares_with_real_peers_alone():
+    times = {"blockscale": 6, "best tile": 1, "bf16": 2, "humming": 12, "scaled_mm": 8, "floor": 3}
+    assert chart.ratios(times) == {"best peer": 0.75, "floor": 2}
+
+
+def test_bench_times_other_tiles(gpu, tmp_path, monkeypatch):
+    tiles, gemm = set(), bs.gemm
+
+    def noted(*arguments, tile=None, **options):
+        tiles.add(tile)
+        return gemm(*arguments, tile=tile, **options)
+
+    monkeypatch.setattr(bs, "gemm", noted)
+    _, report = bench(gpu, tmp_path, "20x256x256", "--tiles", "--no-peers")
+    assert tiles == {None, (0, 32), (0, 16)}
+    assert "best tile" in report["results"][0]["microseconds"]
+
+
+def test_layers_are_drawn_from_real_models():
+    cases = SUITES["layers"][0].cases
+    assert len({(case.n, case.k) for case in cases}) == 30
+    assert all(f"{case.n}x{case.k}" in " ".join(LAYERS.values()).split() for case in cases)
+    assert min(case.ms for case in cases) <= (4,) < (2048,) <= max(case.ms for case in cases) <= (8192,)
+
+
 def test_named_shapes():
     assert parse_case("d1") == Case("D1", (1,), 4096, 4096)
     assert parse_case("D9") == Case("D9", (512,), 16384, 1024)
@@ -201,6 +235,10 @@ def test_a_wrong_product_fails_the_command(monkeypatch, command):
         (["fused", "--explain"], "--explain or a format is given with the fused suite alone"),
         (["--peer", "marlin"], "--peer is 'marlin'; expected one that runs on"),
         (["--peer", "bf16", "--no-peers"], "--peer and --no-peers are both given"),
+        (["--chart", "times.txt"], "--chart is 'times.txt'; expected a name that ends in .svg"),
+        (["--chart", "/no/such/folder/out.svg"], "expected a path in a folder that exists"),
+        (["quantize", "--tiles"], "--tiles or --chart is given with no suite of products"),
+        (["--tiles", "--device", "cpu"], "--tiles is given with the CPU"),
         (["--device", "tpu"], "device is 'tpu'; expected one of cpu"),
         (["--json", "/no/such/folder/out.json"], "expected a path in a folder that exists"),
     ],

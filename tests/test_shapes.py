@@ -44,7 +44,7 @@ def test_each_route_in_both_layouts(target, kinds, shape):
 
 def test_the_routes_reach_the_kernels_they_are_named_for(gpu):
     explain = partial(bs.explain_gemm, backend=gpu.backend)
-    for kinds in MAIN_PAIRS[:-1]:
+    for kinds in MAIN_PAIRS[:-2]:
         plans = {name: explain(*gpu.pair(kinds, shape)) for name, shape in ROUTES.items()}
         if "native kernel" in plans["wide"]:
             assert gpu.backend in ("sm100", "sm120")
@@ -58,6 +58,8 @@ def test_the_routes_reach_the_kernels_they_are_named_for(gpu):
         else:
             assert "tiled kernel" in plans["wide"]
             assert "narrow kernel" in plans["cut"]
+    if gpu.backend == "sm90":
+        assert "K cut" in explain(*gpu.pair(MAIN_PAIRS[-2], ROUTES["cut"]))
     assert "generic kernel" in explain(*gpu.pair(MAIN_PAIRS[-1], ROUTES["wide"]))
 
 

@@ -111,9 +111,15 @@ def decode(q: QTensor | Array, rows: Any = None) -> Array:
     return values * (scale[..., rows] if scale.ndim > 0 and scale.shape[-1] > 1 else scale)[..., None]
 
 
+def is_for_fp8_cores(a: str, b: str) -> bool:
+    """Whether a GPU may multiply a pair of formats there."""
+    return a.startswith("fp8") and b.startswith(("fp8", "mxfp4"))
+
+
 def _sum_factor(a: QTensor | Array, b: QTensor) -> float:
     """What a sum may be wrong by, as a share of its terms' magnitudes. That of FP8 tensor cores is for random data."""
-    on_fp8_cores = getattr(b.data, "is_cuda", False) and all(getattr(q, "format", "").startswith("fp8") for q in (a, b))
+    formats = (getattr(q, "format", "") for q in (a, b))
+    on_fp8_cores = getattr(b.data, "is_cuda", False) and is_for_fp8_cores(*formats)
     return max(2.0**-9 if on_fp8_cores else 2.0**-14, b.shape[-1] * 2.0**-23)
 
 

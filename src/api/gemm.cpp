@@ -96,7 +96,7 @@ void gemm(const Group& product, const Context& context, const GemmOptions& optio
 }
 
 std::size_t gemm_workspace(const Group& product, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(product, context, options).workspace_bytes();
+  return GroupedGemm(product, context, options).ample_workspace_bytes();
 }
 
 std::string explain_gemm(const Group& product, const Context& context, const GemmOptions& options) {
@@ -108,7 +108,7 @@ void grouped_gemm(std::span<const Group> groups, const Context& context, const G
 }
 
 std::size_t grouped_gemm_workspace(std::span<const Group> groups, const Context& context, const GemmOptions& options) {
-  return GroupedGemm(groups, context, options).workspace_bytes();
+  return GroupedGemm(groups, context, options).ample_workspace_bytes();
 }
 
 std::string explain_grouped_gemm(std::span<const Group> groups, const Context& context, const GemmOptions& options) {

@@ -18,6 +18,12 @@ class GroupedGemm {
   [[nodiscard]] std::size_t workspace_bytes() const {
     return (staging_ ? staging_->workspace_bytes() : 0) + passes_.workspace_bytes;
   }
+
+  /// What callers are told, since they may keep one workspace for their largest M.
+  [[nodiscard]] std::size_t ample_workspace_bytes() const {
+    return workspace_bytes() + std::max(passes_.spared_bytes, passes_.workspace_bytes) - passes_.workspace_bytes;
+  }
+
   [[nodiscard]] std::string explain() const;
 
   /// The context's device is the constructor's.

@@ -98,7 +98,7 @@ Plan make_plan(const RoutedProduct& routed, Native native, int expected_rows, in
   plan.tilings[0] = tiling_of(routed.product, tokens);
   const std::int64_t tiles = sm80::most_strips(routed, tokens) * plan.tilings[0].order.b_parts;
   plan.routed_tiles = static_cast<std::uint32_t>(tiles);
-  plan.schedule = Schedule::endless(static_cast<int>(std::min<std::int64_t>(tiles, hardware.multiprocessors)));
+  plan.schedule = Schedule::of_rounds(static_cast<int>(std::min<std::int64_t>(tiles, hardware.multiprocessors)));
   return plan;
 }
 

@@ -36,18 +36,48 @@ std::size_t bytes_of_parts(std::span<const Product> products, Native native, con
   return most;
 }
 
+/// The narrow kernel widens both operands of an FP8 pair, which for two octets of tokens is slower than the reading.
+bool prefers_fp8_cores(std::span<const Product> products) {
+  constexpr double kLeastWeights = 8e6;
+  double weights = 0;
+  for (const auto& [a, b, epilogue] : products) {
+    if (!is_fp8(a.kind) || !is_fp8(b.kind) || (b.kind == Kind::fp8_block && !b.shared_scales)) return false;
+    if (a.rows > kOctet) weights += 1.0 * b.rows * b.cols;
+  }
+  return weights >= kLeastWeights;
+}
+
+bool is_narrow(std::span<const Product> products, Backend backend, const Hardware& hardware) {
+  const bool few =
+      std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
+  return backend == Backend::sm90 ? few && !prefers_fp8_cores(products) : few || sm80::suits_narrow(products, hardware);
+}
+
+/// The route that all products can take with no expansion, if there is one and it is the quicker.
+std::optional<Route> ordered_route_of_all(std::span<const Product> products, Kernels kernels,
+                                          const Hardware& hardware) {
+  if (products.empty() || kernels.invariant) return std::nullopt;
+  const Route first = route_of(products[0], kernels);
+  const std::optional<Route> ordered = ordered_route(first, products[0].a);
+  const auto is_alike = [&](const Product& product) {
+    return ordered_route(route_of(product, kernels), product.a) == ordered;
+  };
+  if (!ordered || !std::ranges::all_of(products.subspan(1), is_alike)) return std::nullopt;
+  return sm90::suits_ordered(products, first.scheme, ordered->scheme, hardware) ? ordered : std::nullopt;
+}
+
 }  // namespace
 
 Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
                    const GemmOptions& options) {
-  const bool few =
-      std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
-  const bool narrow =
-      allows_narrow(options) && (few || (backend != Backend::sm90 && sm80::suits_narrow(products, hardware)));
+  const Kernels kernels{allows_narrow(options) && is_narrow(products, backend, hardware), main_kernel(backend),
+                        options.batch_invariant};
+  const std::optional<Route> ordered = ordered_route_of_all(products, kernels, hardware);
   const auto route = [&](const Product& product) {
+    if (ordered) return *ordered;
     const std::optional<Route> native = native_route(product, Experts::none(), backend, options);
     if (native) return *native;
-    const Route plain = route_of(product, {narrow, main_kernel(backend)});
+    const Route plain = route_of(product, kernels);
     return backend == Backend::sm90 ? with_held_tokens(plain, product) : plain;
   };
   if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
@@ -57,6 +87,7 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
 
   Passes result;
   std::int64_t used = 0;
+  std::int64_t spared = 0;
   for (std::size_t i = 0; i < products.size(); ++i) {
     const Route way = route(products[i]);
     if (expanded_bytes(products[i].a, way) > limit) {
@@ -73,10 +104,12 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
       result.passes.push_back({way, i, i});
       used = 0;
     }
+    if (is_ordered(way.scheme) || way.scheme == Scheme::mxfp4_fp8) spared += value_bytes(products[i].a, way);
     ++result.passes.back().end;
     used += bytes;
     if (used > 0) result.workspace_bytes = std::max<std::size_t>(result.workspace_bytes, used + kWorkspaceAlignment);
   }
+  if (spared > 0) result.spared_bytes = std::min(spared, limit) + kWorkspaceAlignment;
   result.products = std::move(products);
   for (const Passes::Pass& pass : result.passes) {
     if (pass.route.kernel != Kernel::native) continue;
@@ -93,7 +126,7 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
   const std::optional<Route> route = quantizing_route(products, input, options);
   if (!route || products.size() > kMaxGroups) return std::nullopt;
   const Passes::Pass pass{*route, 0, products.size()};
-  return Passes{std::move(products), {pass}, 0, QuantizingInput{input, rule}};
+  return Passes{std::move(products), {pass}, 0, 0, QuantizingInput{input, rule}};
 }
 
 std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {

@@ -24,6 +24,7 @@ struct Passes {
   std::vector<Product> products;
   std::vector<Pass> passes;
   std::size_t workspace_bytes = 0;
+  std::size_t spared_bytes = 0;               ///< Of expansions that the same operands could need with fewer rows.
   std::optional<QuantizingInput> quantizing;  ///< If the narrow kernel quantizes every product's a as it reads it.
 
   [[nodiscard]] std::span<const Product> products_of(const Pass& pass) const {

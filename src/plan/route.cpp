@@ -3,6 +3,7 @@
 #include <array>
 
 #include "plan/blackwell_plan.hpp"
+#include "plan/tma.hpp"
 
 namespace blockscale::plan {
 namespace {
@@ -41,14 +42,26 @@ Route route_of(const Product& product, Kernels kernels) {
   const Scheme scheme = scheme_of(a, b);
   const bool narrow = kernels.narrow && can_stream(b);
   if (a.cols == 0) return kGeneric;
-  if (uses_fp8_cores(scheme)) {
+  if (is_fp8_pair(scheme)) {
     return {narrow && can_stream(a) ? Kernel::narrow : kernels.otherwise, scheme, false, false};
+  }
+  // An fp8 operand has a quick 16-bit path too, which is more precise, and so serves unless the weights are prepared.
+  const bool folds = a.kind == Kind::fp8_block || (a.kind == Kind::fp8 && b.tiled && !narrow && !kernels.invariant);
+  if (folds && b.kind == Kind::mxfp4 && kernels.otherwise == Kernel::wide) {
+    return {Kernel::wide, a.kind == Kind::fp8 ? Scheme::mxfp4_fp8 : Scheme::mxfp4_fp8_blocks, false, false};
   }
   // A stage is summed before its FP32 scale is applied, and the range of an MX operand could overflow that sum.
   if (a.kind == Kind::fp8_block || (is_mx(a.kind) && b.kind == Kind::fp8_block)) return kGeneric;
   const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
   const Kernel kernel = narrow ? Kernel::narrow : kernels.otherwise;
   return {kernel, scheme, kernel == Kernel::wide || !is_dense(a.kind) || !can_stream(a), splits};
+}
+
+std::optional<Route> ordered_route(const Route& route, const Matrix& a) {
+  if (route.kernel != Kernel::wide || a.kind != Kind::bfloat16 || !suits_tma(codes_of(a, 1, 0))) return std::nullopt;
+  if (route.scheme == Scheme::nvfp4_bf16) return Route{Kernel::wide, Scheme::nvfp4_bf16_ordered, false, false};
+  if (route.scheme == Scheme::mxfp4_bf16) return Route{Kernel::wide, Scheme::mxfp4_bf16_ordered, false, false};
+  return std::nullopt;
 }
 
 std::optional<Route> native_route(const Product& product, const Experts& experts, Backend backend,
@@ -72,7 +85,11 @@ std::string_view describe(Scheme scheme) {
                                                           "E4M3 decoded to FP16, with block scales",
                                                           "FP8",
                                                           "FP8 with block scales",
-                                                          "FP8 with block scales for each weight row"};
+                                                          "FP8 with block scales for each weight row",
+                                                          "NVFP4 decoded to BF16 in the order of K",
+                                                          "MXFP4 decoded to BF16 in the order of K",
+                                                          "MXFP4 folded into FP8",
+                                                          "MXFP4 folded into FP8, with block scales"};
   return kTexts[static_cast<int>(scheme)];
 }
 

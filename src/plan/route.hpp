@@ -29,11 +29,22 @@ enum class Scheme : std::uint8_t {
   fp8_plain,       ///< E4M3 by E4M3, with no block scales.
   fp8_blocks,      ///< The same with block scales, where a tile's weight rows share theirs.
   fp8_row_blocks,  ///< The same where each weight row has its own.
+  // Only the wide kernel has the rest.
+  nvfp4_bf16_ordered,  ///< Weights are decoded in the order of K, so BF16 tokens are read where they are.
+  mxfp4_bf16_ordered,
+  mxfp4_fp8,         ///< Weights are decoded to E4M3, with their scales folded in.
+  mxfp4_fp8_blocks,  ///< The same where the tokens have block scales.
 };
 
-inline constexpr int kSchemes = static_cast<int>(Scheme::fp8_row_blocks) + 1;
+inline constexpr int kSchemes = static_cast<int>(Scheme::mxfp4_fp8_blocks) + 1;
 
-constexpr bool uses_fp8_cores(Scheme scheme) { return scheme >= Scheme::fp8_plain; }
+/// The others multiply 16-bit tokens in the order of the weights' decoders.
+constexpr bool reads_a_in_place(Scheme scheme) { return scheme >= Scheme::fp8_plain; }
+constexpr bool is_fp8_pair(Scheme scheme) { return reads_a_in_place(scheme) && scheme <= Scheme::fp8_row_blocks; }
+constexpr bool folds_scales(Scheme scheme) { return scheme >= Scheme::mxfp4_fp8; }
+constexpr bool is_ordered(Scheme scheme) {
+  return scheme == Scheme::nvfp4_bf16_ordered || scheme == Scheme::mxfp4_bf16_ordered;
+}
 constexpr bool uses_fp16(Scheme scheme) {
   return scheme == Scheme::nvfp4_f16 || scheme == Scheme::e4m3_f16 || scheme == Scheme::e4m3_blocks_f16;
 }
@@ -42,7 +53,9 @@ constexpr bool decodes_fp8_blocks(Scheme scheme) {
 }
 
 /// Only BF16 meets MX operands, and it cannot hold those with the most extreme scales.
-constexpr bool may_need_repair(Scheme scheme) { return !uses_fp16(scheme) && !uses_fp8_cores(scheme); }
+constexpr bool may_need_repair(Scheme scheme) {
+  return !uses_fp16(scheme) && !is_fp8_pair(scheme) && !folds_scales(scheme);
+}
 
 /// Returns visit<scheme>().
 template <int First = 0, class Visit>
@@ -95,12 +108,16 @@ bool can_stream(const Matrix& x);
 /// The kernels that a call's products may use, the generic one aside.
 struct Kernels {
   bool narrow;
-  Kernel otherwise;  ///< Wide or tiled.
+  Kernel otherwise;        ///< Wide or tiled.
+  bool invariant = false;  ///< Preparing the weights may not change the bits.
 };
 
 constexpr Kernel main_kernel(Backend backend) { return backend == Backend::sm90 ? Kernel::wide : Kernel::tiled; }
 
 Route route_of(const Product& product, Kernels kernels);
+
+/// The same product with no expansion, if the wide kernel can read its tokens where they are.
+std::optional<Route> ordered_route(const Route& route, const Matrix& a);
 
 /// That of a Blackwell back end's own kernel, if it can serve. Otherwise the product takes sm80's.
 std::optional<Route> native_route(const Product& product, const Experts& experts, Backend backend,

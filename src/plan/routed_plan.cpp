@@ -22,7 +22,7 @@ Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t ex
   const std::int64_t most_blocks = sm80::most_strips(routed, kOctet) * ceil_div(first.b.rows, sm80::kTileRows);
   GemmOptions hints = options;
   hints.expected_m = expected;
-  Kernels kernels{allows_narrow(hints) && most_blocks <= kMaxExtent, main_kernel(backend)};
+  Kernels kernels{allows_narrow(hints) && most_blocks <= kMaxExtent, main_kernel(backend), options.batch_invariant};
   kernels.narrow &= route_of(second, kernels).kernel == Kernel::narrow;
   Route route = route_of(first, kernels);
   route.expands |= route_of(second, kernels).expands || (experts.sources != nullptr && route.kernel != Kernel::generic);
@@ -38,7 +38,10 @@ RoutedPlan plan_routed(const RoutedProduct& routed, Backend backend, const GemmO
     refuse("a has ", rows, " rows in all, with each expert's rounded up to ", kOctet, "; expected at most ",
            kMaxExtent);
   }
-  if (plan.route.expands) plan.workspace_bytes = expanded_bytes(plan.expansion(), plan.route) + kWorkspaceAlignment;
+  // With fewer rows, folded scales give way to an expansion, and callers may keep one workspace for all sizes.
+  Route sized = plan.route;
+  sized.expands |= sized.scheme == Scheme::mxfp4_fp8;
+  if (sized.expands) plan.workspace_bytes = expanded_bytes(plan.expansion(), sized) + kWorkspaceAlignment;
   return plan;
 }
 

@@ -51,13 +51,9 @@ struct Schedule {
   std::array<Team, kMaxTeams> teams;
   std::array<Run, kMaxRuns> runs;
 
-  /// Rounds of the first group for ever. The kernel knows their tiles, and where they end.
-  static Schedule endless(int blocks) {
-    return {blocks < kMaxBlocks ? blocks : kMaxBlocks,
-            1,
-            {},
-            {{{0, 0, 0, 1}}},
-            {{{0, 0, std::numeric_limits<std::int32_t>::max()}}}};
+  /// Rounds of the first group, for a kernel that knows their tiles and where they end.
+  static Schedule of_rounds(int blocks, std::int32_t rounds = std::numeric_limits<std::int32_t>::max()) {
+    return {blocks < kMaxBlocks ? blocks : kMaxBlocks, 1, {}, {{{0, 0, 0, 1}}}, {{{0, 0, rounds}}}};
   }
 };
 

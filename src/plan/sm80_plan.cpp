@@ -81,8 +81,8 @@ Block block_of(std::span<const Product> products, const Route& route, const Hard
   return block;
 }
 
-Block block_of(const RoutedProduct& routed, const Route& route, int expected_rows, const Hardware& hardware) {
-  if (route.kernel == Kernel::tiled) return kTiledBlock;
+Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, const Hardware& hardware) {
+  if (kernel == Kernel::tiled) return kTiledBlock;
   const int rows = routed.product.a.rows;
   // An expert often has more rows than expected, and each strip reads the weights again.
   const int tokens = expected_rows <= kOctet / 2 || rows <= kOctet ? kOctet : kNarrowTokens;

@@ -28,7 +28,7 @@ inline constexpr int kPartStride = kTileRows + 4;
 /// Two slots of tokens, for each warp or for all. At the end, the same memory holds the warps' sums.
 constexpr int shared_bytes(Scheme scheme, int tokens, int warps) {
   const int slots = tokens > kNarrowTokens ? 2 : 2 * warps;
-  return tokens * std::max(slots * kStageK * (uses_fp8_cores(scheme) ? 1 : 2), warps * kPartStride * 4);
+  return tokens * std::max(slots * kStageK * (is_fp8_pair(scheme) ? 1 : 2), warps * kPartStride * 4);
 }
 
 /// What each block of a launch has.
@@ -62,7 +62,7 @@ bool suits_narrow(std::span<const Product> products, const Hardware& hardware);
 
 /// For one launch.
 Block block_of(std::span<const Product> products, const Route& route, const Hardware& hardware);
-Block block_of(const RoutedProduct& routed, const Route& route, int expected_rows, const Hardware& hardware);
+Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, const Hardware& hardware);
 
 /// The most strips of tokens that the experts can have together.
 std::int64_t most_strips(const RoutedProduct& routed, int tokens);

@@ -13,12 +13,13 @@ std::int64_t tile_cycles(const SchemeTraits& traits, const Tiling& tiling, int c
          ending_cycles(tiling.tokens, cluster);
 }
 
-/// Memory gives the whole GPU about 1700 bytes a cycle.
+constexpr int kMemoryBytesPerCycle = 1700;  ///< For the whole GPU.
+
 std::int64_t reading_cycles(const SchemeTraits& traits, std::span<const Problem> problems, bool exchanged) {
   std::int64_t bytes = 0;
   for (const Problem& problem : problems)
     bytes += std::int64_t{exchanged ? problem.m : problem.n} * problem.stages * traits.row_bytes;
-  return bytes / 1700;
+  return bytes / kMemoryBytesPerCycle;
 }
 
 /// Cuts the tokens into equal strips of at most `widest`.
@@ -77,7 +78,7 @@ GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const 
   constexpr int kLeastBound = 64;  // a guess that is far too small should not be ruinous
   std::vector<Problem> expected(problems.begin(), problems.end());
   for (Problem& problem : expected)
-    (uses_fp8_cores(scheme) ? problem.n : problem.m) =
+    (is_fp8_pair(scheme) ? problem.n : problem.m) =
         static_cast<int>(std::min<std::int64_t>(options.expected_m, 1 << 16));
   options.expected_m = 0;
   options.tile.tokens = std::max(make_plan(expected, scheme, hardware, options).tilings[0].tokens, kLeastBound);
@@ -108,7 +109,7 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
     return make_plan(problems, scheme, hardware, as_expected(problems, scheme, hardware, options));
   }
   const SchemeTraits traits = traits_of(scheme);
-  const bool exchanged = uses_fp8_cores(scheme);
+  const bool exchanged = is_fp8_pair(scheme);
   const std::int64_t reading = reading_cycles(traits, problems, exchanged);
   Plan plan{};
   plan.cycles = std::numeric_limits<std::int64_t>::max();
@@ -158,8 +159,27 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
   return entry.plan;
 }
 
+bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme ordered, const Hardware& hardware) {
+  constexpr int kNarrowest = 64;  // then K is cut instead
+  double tokens_a_block = 0;
+  for (const Product& product : products)
+    tokens_a_block += 1.0 * product.a.rows * ceil_div(product.b.rows, kTileRows) / hardware.multiprocessors;
+  const auto widest = static_cast<int>(std::clamp<double>(tokens_a_block, kNarrowest, kMaxTokens));
+  double saved = 3300;  // the cycles by which even the least expansion delays a product
+  for (const auto& [a, b, epilogue] : products) {
+    const auto cycles = [&](Scheme scheme) {
+      const SchemeTraits traits = traits_of(scheme);
+      const int tokens = even_width(traits, a.rows, widest_within(traits, round_up(widest, 32)));
+      return 1.0 * stage_cycles(traits, tokens) * ceil_div(a.rows, tokens) * ceil_div(b.rows, kTileRows) *
+             stage_count(a.cols) / hardware.multiprocessors;
+    };
+    saved += 2.0 * a.rows * a.cols / kMemoryBytesPerCycle + cycles(expanded) - cycles(ordered);
+  }
+  return saved > 0;
+}
+
 std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products) {
-  const bool exchanged = uses_fp8_cores(scheme);
+  const bool exchanged = is_fp8_pair(scheme);
   std::ostringstream text;
   text << "  a launch of " << plan.schedule.block_count * plan.cluster << " blocks, about " << plan.cycles << " cycles";
   if (plan.cluster > 1) text << ", with K cut in " << plan.cluster;

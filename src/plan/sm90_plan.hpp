@@ -10,7 +10,7 @@
 #include "plan/tile_order.hpp"
 
 // The kernel computes the transpose of the output. It calls rows of b "weight rows" and rows of a "tokens".
-// For the FP8 schemes the operands are exchanged, names and all: a thread then has two rows of a, and needs only two
+// For an FP8 pair the operands are exchanged, names and all: a thread then has two rows of a, and needs only two
 // of its scales a stage. Reading one for each of its columns would take a third of shared memory's bandwidth.
 namespace blockscale::plan::sm90 {
 
@@ -34,22 +34,27 @@ struct SchemeTraits {
   bool one_ring;     ///< Tokens and weights are read at the same time, so they share slots and barriers.
   int fixed_cycles;  ///< What a stage costs however few tokens it has.
   int widest = kMaxTokens;
+  int sixteenths = 9;  ///< How much of the tensor cores' time adds to that cost.
 };
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
-      {64, 256, 1024, 8, false, 500},
-      {64, 256, 1024, 16, false, 550},
-      {64, 256, 512, 16, false, 620},
-      {96, 256, 512, 16, false, 820},
-      {128, 256, 512, 32, false, 820},
-      {128, 256, 512, 16, false, 640},
-      {128, 256, 1024, 32, false, 1100, 128},
-      {128, 256, 0, 32, false, 400},
-      {128, 256, 1024, 32, false, 800, 128},
-      {128, 128, 0, 64, true, 300},
-      {128, 128, 1024, 64, true, 340},
-      {128, 128, 1536, 64, true, 500},
+      {64, 256, 1024, 8, false, 500},                  // nvfp4_f16
+      {64, 256, 1024, 16, false, 550},                 // nvfp4_bf16
+      {64, 256, 512, 16, false, 590},                  // mxfp4_bf16
+      {96, 256, 512, 16, false, 820},                  // mxfp6_bf16
+      {128, 256, 512, 32, false, 820},                 // mxfp6_bytes_bf16
+      {128, 256, 512, 16, false, 640},                 // e4m3_bf16
+      {128, 256, 1024, 32, false, 1100, 128},          // e4m3_blocks_bf16
+      {128, 256, 0, 32, false, 400},                   // e4m3_f16
+      {128, 256, 1024, 32, false, 800, 128},           // e4m3_blocks_f16
+      {128, 128, 0, 64, true, 300},                    // fp8_plain
+      {128, 128, 1024, 64, true, 420},                 // fp8_blocks
+      {128, 128, 1536, 64, true, 500},                 // fp8_row_blocks
+      {64, 256, 1024, 32, false, 720},                 // nvfp4_bf16_ordered
+      {64, 256, 512, 32, false, 700},                  // mxfp4_bf16_ordered
+      {64, 128, 512, 16, false, 720, kMaxTokens, 18},  // mxfp4_fp8
+      {64, 128, 512, 32, false, 850, 128, 22},         // mxfp4_fp8_blocks
   }};
   return kTraits[static_cast<int>(scheme)];
 }
@@ -57,15 +62,15 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
 // The cost model, in cycles of one multiprocessor, fitted to an H100.
 
 /// Decoding and wgmma overlap only in part, so a stage costs some of each until a tile is wide enough to hide it.
-/// With every multiprocessor at work, L2 gives each about 46 bytes a cycle.
+/// With every multiprocessor at work, L2 gives each about 56 bytes a cycle.
 constexpr int stage_cycles(const SchemeTraits& traits, int tokens) {
   const int tensor_cores = tokens * traits.token_bytes / 32;
-  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 46;
-  return std::max({tensor_cores * 33 / 32, tensor_cores * 9 / 16 + traits.fixed_cycles, loads});
+  const int loads = (tokens * traits.token_bytes + kTileRows * traits.row_bytes) / 56;
+  return std::max({tensor_cores * 33 / 32, tensor_cores * traits.sixteenths / 16 + traits.fixed_cycles, loads});
 }
 
 /// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
-constexpr int ending_cycles(int tokens, int cluster) { return cluster == 1 ? 1500 + 8 * tokens : 4500 + 32 * tokens; }
+constexpr int ending_cycles(int tokens, int cluster) { return cluster == 1 ? 1500 + 8 * tokens : 2800 + 48 * tokens; }
 
 /// The greatest width that has a loop and is within a bound, or else the least.
 constexpr int widest_within(const SchemeTraits& traits, int bound) {
@@ -102,8 +107,9 @@ struct SharedLayout {
   std::uint8_t token_slots;
   std::uint8_t weight_slots;
 
+  /// In a ring of their own FP8 tokens fill half a slot, since it may have to hold a tile's 16-bit results.
   [[nodiscard]] constexpr int token_slot_bytes(const SchemeTraits& traits) const {
-    return octets * kOctet * traits.token_bytes;
+    return octets * (traits.one_ring ? kOctet * traits.token_bytes : kOctetBytes);
   }
   [[nodiscard]] constexpr int codes_offset(const SchemeTraits& traits) const {
     return token_slots * token_slot_bytes(traits);
@@ -136,6 +142,9 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
 const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware,
                         const GemmOptions& options);
 
+/// Whether an ordered scheme's slower decoding costs these products less than an expansion does.
+bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme ordered, const Hardware& hardware);
+
 /// Calls visit(products, plan) for each launch of a pass.
 template <class Visit>
 void for_each_launch(std::span<const Product> products, const Route& route, const Hardware& hardware,
@@ -143,7 +152,7 @@ void for_each_launch(std::span<const Product> products, const Route& route, cons
   for_each_share(products, [&](std::span<const Product> launched) {
     std::array<Problem, kMaxGroups> problems{};
     std::ranges::transform(launched, problems.begin(), [&](const Product& product) {
-      if (uses_fp8_cores(route.scheme)) return Problem{product.b.rows, product.a.rows, stage_count(product.a.cols)};
+      if (is_fp8_pair(route.scheme)) return Problem{product.b.rows, product.a.rows, stage_count(product.a.cols)};
       return Problem{product.a.rows, product.b.rows, stage_count(product.a.cols) * (route.splits ? 2 : 1)};
     });
     visit(launched, cached_plan({problems.data(), launched.size()}, route.scheme, hardware, options));

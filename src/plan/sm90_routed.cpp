@@ -8,7 +8,7 @@ Cuts cuts_of(const RoutedPlan& plan) {
   Cuts result{};
   std::ranges::transform(kCutSizes, result.cuts.begin(), [&](int size) {
     const int widest = widest_within(traits, plan.most_tokens != 0 ? plan.most_tokens : size);
-    const bool exchanged = uses_fp8_cores(plan.route.scheme);
+    const bool exchanged = is_fp8_pair(plan.route.scheme);
     const int b_rows = exchanged ? even_width(traits, n, widest) : kTileRows;
     const auto parts = static_cast<std::uint32_t>(ceil_div(n, b_rows));
     return Cut{exchanged ? kTileRows : widest, b_rows, parts, Divisor::of(parts)};

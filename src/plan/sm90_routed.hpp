@@ -35,7 +35,7 @@ std::int64_t most_rounds(const RoutedPlan& plan, const Cuts& cuts, int experts, 
 
 /// Expanded tokens are copied by octets, so an expert's first piece starts with up to seven rows of its neighbour's.
 BLOCKSCALE_INLINE constexpr int first_copied_row(Scheme scheme, int first_row) {
-  return uses_fp8_cores(scheme) ? first_row : first_row / kOctet * kOctet;
+  return reads_a_in_place(scheme) ? first_row : first_row / kOctet * kOctet;
 }
 
 struct Pieces {
@@ -47,7 +47,7 @@ BLOCKSCALE_INLINE constexpr Pieces pieces_of(Rows rows, const Cut& cut, Scheme s
   if (rows.count == 0) return {};
   const unsigned copied = rows.first + rows.count - first_copied_row(scheme, rows.first);
   const unsigned count = (copied + cut.a_rows - 1) / cut.a_rows;
-  return {count, uses_fp8_cores(scheme) ? kTileRows : round_up((copied + count - 1) / count, width_step)};
+  return {count, is_fp8_pair(scheme) ? kTileRows : round_up((copied + count - 1) / count, width_step)};
 }
 
 /// Deals out tiles that are sorted from the dearest down. Every other round runs backwards. In the last few rounds,

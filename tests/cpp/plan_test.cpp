@@ -76,7 +76,7 @@ void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Sch
     do {
       const sm90::Tiling& tiling = plan.tilings[walk.group()];
       auto [strip, band] = tiling.order.place_of(walk.tile());
-      if (uses_fp8_cores(scheme)) std::swap(strip, band);
+      if (is_fp8_pair(scheme)) std::swap(strip, band);
       ASSERT_LT(strip, static_cast<unsigned>(tiling.strips));
       ++visits.at(walk.group()).at(band * tiling.strips + strip);
       ASSERT_LE(tiling.tokens, layout.octets * kOctet);
@@ -173,6 +173,46 @@ TEST(Plan, FewTokensOfSixteenBitsTakeOneLaunchOfTheNarrowKernel) {
   }
 }
 
+Passes passes_of(const Product& product, const GemmOptions& options = {}) {
+  return plan_passes({product}, Backend::sm90, gpu(), options);
+}
+
+TEST(Plan, TokensAreReadInPlaceUnlessTilesAreLongAndNarrow) {
+  const auto ordered = [](Kind a, int m, int n, int k, const GemmOptions& options = {}) {
+    return is_ordered(passes_of(product(a, Kind::nvfp4, m, n, k), options).passes.at(0).route.scheme);
+  };
+  EXPECT_TRUE(ordered(Kind::bfloat16, 3000, 5120, 2880));
+  EXPECT_TRUE(ordered(Kind::bfloat16, 100, 2048, 768));
+  EXPECT_FALSE(ordered(Kind::bfloat16, 64, 8192, 28672));
+  EXPECT_FALSE(ordered(Kind::float16, 3000, 5120, 2880));
+  EXPECT_FALSE(ordered(Kind::bfloat16, 3000, 5120, 2880, {.batch_invariant = true}));
+}
+
+TEST(Plan, AWorkspaceForTheLargestMServesTheOthers) {
+  for (const Kind a : {Kind::bfloat16, Kind::fp8}) {
+    const auto passes = [a](int m) {
+      Product prepared = product(a, Kind::mxfp4, m, 8192, 28672);
+      prepared.b.tiled = true;
+      return passes_of(prepared);
+    };
+    const Passes largest = passes(512);
+    EXPECT_EQ(largest.workspace_bytes, 0U);
+    std::size_t most = 0;
+    for (int m = 1; m < 512; ++m) most = std::max(most, passes(m).workspace_bytes);
+    EXPECT_GT(most, 0U);
+    EXPECT_LE(most, largest.spared_bytes);
+  }
+}
+
+TEST(Plan, LargeFp8PairsLeaveTheNarrowKernelAfterOneOctet) {
+  const auto kernel = [](int m, int n) {
+    return passes_of(product(Kind::fp8, Kind::fp8, m, n, 7168)).passes.at(0).route.kernel;
+  };
+  EXPECT_EQ(kernel(8, 4096), Kernel::narrow);
+  EXPECT_EQ(kernel(9, 4096), Kernel::wide);
+  EXPECT_EQ(kernel(16, 576), Kernel::narrow);
+}
+
 TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
   const auto in_loop = [](Kind a, Kind b, int n, std::size_t batches, const Input& input = {}) {
     const std::vector products(batches, product(a, b, 16, n, 4096));
@@ -246,7 +286,7 @@ void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
   const unsigned copied = rows.first + rows.count - sm90::first_copied_row(scheme, rows.first);
   ASSERT_LT((pieces.count - 1) * pieces.rows, copied);
   ASSERT_GE(pieces.count * pieces.rows, copied);
-  const unsigned width = uses_fp8_cores(scheme) ? cut.b_rows : pieces.rows;
+  const unsigned width = is_fp8_pair(scheme) ? cut.b_rows : pieces.rows;
   ASSERT_EQ(width % traits.width_step, 0U);
   ASSERT_LE(static_cast<int>(width), traits.widest);
 }

@@ -11,8 +11,9 @@ import typer
 import blockscale as bs
 from blockscale.cli import bench_fused, bench_moe_gemm, bench_moe_layer
 from blockscale.cli.bench_quantize import bench_quantize
+from blockscale.cli.chart import check_chart, write_chart
 from blockscale.cli.comparison import Setting
-from blockscale.cli.measurement import FLOOR, Measurement
+from blockscale.cli.measurement import BEST_TILE, FLOOR, Measurement
 from blockscale.cli.output import console, with_progress
 from blockscale.cli.peers import Peer, installed_peers
 from blockscale.cli.places import choose_device
@@ -60,6 +61,8 @@ def bench(
     b_format: Annotated[str | None, typer.Option(help="For shapes. By default nvfp4.")] = None,
     prepare: Annotated[bool | None, typer.Option("--prepare/--no-prepare", help=_PREPARE_HELP)] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Time only this peer. It may be repeated.")] = None,
+    tiles: Annotated[bool, typer.Option(help="On a GPU, also time other tiles than the planner's.")] = False,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw an SVG, PNG or PDF here.")] = None,
 ) -> None:
     """Time products beside their peers, and check the results of the timed calls."""
     products = [name for name in shapes or () if name not in _OWN_TABLES]
@@ -70,26 +73,35 @@ def bench(
         raise ValueError(f"--explain or a format is given with the {compared[0]} suite alone; expected a shape for it")
     if not suites and not compared and (backend or explain or a_format or b_format or peer or prepare is not None):
         raise ValueError("an option for products is given with the quantize suite alone; expected a product for it")
-    if json_path is not None and not json_path.parent.is_dir():
-        raise ValueError(f"--json is {str(json_path)!r}; expected a path in a folder that exists")
+    if not suites and (tiles or chart):
+        raise ValueError("--tiles or --chart is given with no suite of products; expected one, or a shape")
+    for option, path in (("--json", json_path), ("--chart", chart)):
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"{option} is {str(path)!r}; expected a path in a folder that exists")
+    if chart is not None:
+        check_chart(chart)
     needs_cpu = backend in bs.devices()[0].backends or any(suite.a == "float32" for suite in suites)
     chosen = choose_device(device or ("cpu" if needs_cpu else None))
     others = _choose_peers(chosen, peers, peer or ())
     floor = {} if chosen.name == "cpu" else {"floor": FLOOR}
+    if tiles and chosen.name == "cpu":
+        raise ValueError("--tiles is given with the CPU, which has no such hint; expected a GPU")
+    best = {"best tile": BEST_TILE} if tiles else {}
 
-    console.print(f"blockscale {bs.__version__} on {chosen.name} ({chosen.product}), {scale_layout} scales")
+    title = f"blockscale {bs.__version__} on {chosen.name} ({chosen.product}), {scale_layout} scales"
+    console.print(title)
     tables = []
     legend: dict[str, str] = {}
     for suite in suites:
         rivals = {name: other for name, other in others.items() if other.takes(suite.a, suite.b)}
         results = [
-            Measurement(suite, case, chosen, scale_layout).run(backend, rivals)
+            Measurement(suite, case, chosen, scale_layout).run(backend, rivals, tiles)
             for case in with_progress(suite.name, suite.cases)
         ]
-        tables.append(table := Table(suite, ["blockscale", *rivals, *floor], results))
+        tables.append(table := Table(suite, ["blockscale", *best, *rivals, *floor], results))
         table.print(explain)
         legend |= {name: rival.description for name, rival in rivals.items()}
-    legend |= floor
+    legend |= best | floor
     for name, description in legend.items():
         console.print(f"{name}: {description}")
     report: dict[str, Any] = {"version": bs.__version__, "device": asdict(chosen), "scale_layout": scale_layout}
@@ -103,6 +115,8 @@ def bench(
         report["quantizers"] = bench_quantize(chosen, scale_layout)
     if json_path is not None:
         json_path.write_text(json.dumps(report, indent=2) + "\n")
+    if chart is not None:
+        write_chart(chart, title, tables)
     wrong = any(result.error > 1 for table in tables for result in table.results)
     if wrong or any(row.wrong for table in comparisons for row in table.rows):
         raise typer.Exit(1)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 import blockscale as bs
 from blockscale._arrays import Array, empty, is_array, namespace
-from blockscale._reference import decode, error_ratio, widen
+from blockscale._reference import decode, error_ratio, is_for_fp8_cores, widen
 from blockscale.cli.buffers import all_same, cold_copies, own_copy, poison, stored_bytes
 from blockscale.cli.cases import Case
 from blockscale.cli.peers import Call, Peer
@@ -27,6 +28,8 @@ PEER_TOLERANCE = 0.01
 """Of the norm. Peers round to BF16, some of them more than once."""
 PEER_COLUMNS = 512
 """How many of a peer's columns are checked."""
+TILE_TOKENS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+BEST_TILE = "the quickest of the planner's own choice and ten bounds on a tile's tokens"
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Measurement:
         self.b = [random.operand(suite.b, case.n, case.k, layout) for _ in case.ms]
         self.copies = cold_copies(self.b) if self.on_gpu else 1
 
-    def run(self, backend: str | None, peers: dict[str, Peer]) -> Result:
+    def run(self, backend: str | None, peers: dict[str, Peer], tiles: bool = False) -> Result:
         result = self.result
         outputs = [[self._output(m, self._dtype()) for m in self.case.ms] for _ in range(self.copies)]
         calls = [self._our_call(out, backend) for out in outputs]
@@ -65,6 +68,8 @@ class Measurement:
         result.plan = bs.explain_grouped_gemm(self.a, self._weights(), backend=backend)
         if self.on_gpu:
             result.host_microseconds = time_host(calls[0])
+            if tiles:
+                result.microseconds["best tile"] = min(result.microseconds["blockscale"], *self._time_tiles(calls))
             for name, peer in peers.items():
                 with self._failure_noted(name):
                     result.microseconds[name] = min(map(time_on_gpu, self._peer_variants(peer)))
@@ -86,6 +91,15 @@ class Measurement:
         if len(out) == 1:
             return partial(bs.gemm, self.a[0], self._weights()[0], out[0], backend=backend)
         return partial(bs.grouped_gemm, self.a, self._weights(), out, backend=backend)
+
+    def _time_tiles(self, calls: Sequence[Call]) -> Iterator[float]:
+        """From the widest down, until they are hopeless."""
+        bounds = [bound for bound, below in pairwise((*TILE_TOKENS[::-1], 0)) if below < max(self.case.ms)]
+        best = math.inf
+        for bound in bounds:
+            yield (time := time_on_gpu([partial(call, tile=(0, bound)) for call in calls]))  # type: ignore[call-arg]
+            if time > 1.5 * (best := min(best, time)):
+                return
 
     def _alternate_on_cpu(self, ours: Sequence[Call], spoil: Call, peers: dict[str, Peer]) -> None:
         contenders = {"blockscale": ours}
@@ -128,6 +142,6 @@ class Measurement:
             raise RuntimeError(f"its result is wrong, by {error:.2g} of the norm")
 
     def _h100_floor(self, out: Sequence[Array]) -> float:
-        fp8 = self.suite.a.startswith("fp8") and self.suite.b.startswith("fp8")
+        fp8 = is_for_fp8_cores(self.suite.a, self.suite.b)
         operations = self.case.operations / (H100_FP8_OPERATIONS_PER_US if fp8 else H100_OPERATIONS_PER_US)
         return max(stored_bytes([*self.a, *self.b, *out]) / H100_BYTES_PER_US, operations)

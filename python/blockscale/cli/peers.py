@@ -93,11 +93,19 @@ def _humming(case: Case, a: Operands, b: Operands) -> Contender:
     from humming.tune import get_heuristics_config
 
     x, nvfp4 = _bf16(a), b[0].format == "nvfp4"
+    scaling: dict[str, Any] = {}
+    if getattr(a[0], "format", None) == "fp8":
+        x = torch.cat([q.data for q in a]).view(torch.float8_e4m3fn)
+        scaling["input_scale"] = torch.cat([q.global_scale.expand(q.shape[0], 1) for q in a])
     experts, kind = (len(b), "grouped_contiguous") if len(b) > 1 else (None, "dense")
 
     def variants(out: Array) -> list[Call]:
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"} if nvfp4 else {"quant_method": "mxfp4"}
-        layer = HummingLayer(case.n, case.k, config, num_experts=experts, torch_dtype=torch.bfloat16).to(out.device)
+        inputs = {"dtype": "float8e4m3"} if scaling else None
+        layer = HummingLayer(
+            case.n, case.k, config, input_config=inputs, num_experts=experts, torch_dtype=torch.bfloat16
+        )
+        layer.to(out.device)
         layer.weight.copy_(torch.stack([q.data for q in b]).view_as(layer.weight))
         scales = layer.weight_scale.view(torch.uint8)
         scales.copy_(torch.stack([plain_scales(q) for q in b]).view_as(scales))
@@ -109,9 +117,13 @@ def _humming(case: Case, a: Operands, b: Operands) -> Contender:
         options: dict[str, Any] = {"compute_config": {"gemm_type": kind}, "tuning_config": tuning}
         if experts:
             options["expert_layout"] = torch.tensor([0, *accumulate(case.ms)], device=out.device)
-        return [partial(layer, x, out, **options)]
+        return [partial(layer, x, out, **scaling, **options)]
 
     return variants
+
+
+REFERENCES = ("bf16", "fp32")
+"""These read weights that were expanded beforehand, so they do less than the others."""
 
 
 def installed_peers(device: bs.Device) -> dict[str, Peer]:
@@ -130,8 +142,7 @@ def installed_peers(device: bs.Device) -> dict[str, Peer]:
         ),
     }
     if find_spec("humming") is not None:
-        what = (
-            f"humming-kernels {metadata.version('humming-kernels')}, its defaults; BF16 activations, repacked weights"
-        )
+        version = metadata.version("humming-kernels")
+        what = f"humming-kernels {version}, its defaults; BF16 or FP8 activations, repacked weights"
         peers["humming"] = Peer(_humming, what, lambda a, b: b in ("nvfp4", "mxfp4"))
     return peers

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from blockscale._arrays import FLOAT_TYPES
 from blockscale._reference import ELEMENTS
-from blockscale.cli.cases import DENSE, GPUMODE, MOE_DECODE, Case, parse_case
+from blockscale.cli.cases import DENSE, GPUMODE, MOE_DECODE, Case, draw_layers, parse_case, tenfold
 from blockscale.cli.places import k_multiple
 
 
@@ -43,16 +43,22 @@ _FOR_GPUS = [
     Suite("dense-fp8-block", "fp8_block", "fp8_block", DENSE),
     Suite("grouped-fp8-block", "fp8_block", "fp8_block", GPUMODE),
     Suite("dense-fp8", "fp8", "fp8", DENSE),
+    Suite("grouped-fp8-mxfp4", "fp8", "mxfp4", GPUMODE),
+    Suite("dense-fp8-mxfp4", "fp8", "mxfp4", DENSE),
     Suite("dense-mxfp6", "mxfp8", "mxfp6_e2m3", DENSE),
     Suite("dense-mxfp8", "mxfp8", "mxfp8", DENSE),
     _ragged("bfloat16", "nvfp4"),
     _ragged("bfloat16", "mxfp4"),
     _ragged("fp8_block", "fp8_block"),
 ]
+_LONG = [
+    Suite("layers", "bfloat16", "nvfp4", draw_layers(30)),
+    Suite("scaling", "nvfp4", "nvfp4", tenfold(GPUMODE[0]), prepared=False),
+]
 _FOR_CPUS = [Suite("cpu", "float32", b, [parse_case(name) for name in ("D1", "D11", "D4")]) for b in ("nvfp4", "mxfp4")]
 
 SUITES: dict[str, list[Suite]] = {}
-for _suite in (*_FOR_GPUS, *_FOR_CPUS):
+for _suite in (*_FOR_GPUS, *_LONG, *_FOR_CPUS):
     SUITES.setdefault(_suite.name, []).append(_suite)
 SUITES["all"] = _FOR_GPUS
 

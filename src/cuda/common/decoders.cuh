@@ -15,6 +15,7 @@
 #include <array>
 #include <tuple>
 
+#include "cuda/common/ptx.cuh"
 #include "plan/route.hpp"
 
 namespace blockscale::cuda {
@@ -78,13 +79,23 @@ __device__ __forceinline__ __half2 e4m3_pair(std::uint32_t word, int half = 0) {
 #endif
 }
 
-/// Eight E2M1 codes as BF16, at 2^-126 of their values.
-__device__ __forceinline__ uint4 place_e2m1(std::uint32_t w) {
+/// The E2M1 codes at a bit of each half as BF16, at 2^-126 of their values. All other bits are clear.
+__device__ __forceinline__ std::uint32_t place_e2m1_pair(std::uint32_t bits, int at) {
   // One multiplication copies a code to where its sign belongs, and to where the rest does.
-  const auto place = [](std::uint32_t bits, int at) {
-    return (bits & 0x000F000FU << at) * (0x1040U >> at) & 0x81C081C0U;
-  };
+  return bits * (0x1040U >> at) & 0x81C081C0U;
+}
+
+/// The same for eight codes.
+__device__ __forceinline__ uint4 place_e2m1(std::uint32_t w) {
+  const auto place = [](std::uint32_t bits, int at) { return place_e2m1_pair(bits & 0x000F000FU << at, at); };
   return {place(w, 0), place(w >> 8, 0), place(w, 4), place(w >> 8, 4)};
+}
+
+/// The same in their own order, a pair for each byte.
+__device__ __forceinline__ uint4 place_e2m1_bytes(std::uint32_t w) {
+  return each_pair({0x8480, 0x8581, 0x8682, 0x8783}, [w](std::uint32_t selector) {
+    return place_e2m1_pair(ptx::permute(w & 0x0F0F0F0FU, w >> 4 & 0x0F0F0F0FU, selector), 0);
+  });
 }
 
 /// Decoded NVFP4 values are this many times too small: the scale also undoes the placing, but 448 must stay finite.
@@ -140,6 +151,13 @@ struct Nvfp4ToBf16 : Nvfp4Decoder {
 
   __device__ static uint4 decode(const Codes<4>& codes, const Scale& scales, int eighth) {
     return times(place_e2m1(codes[eighth]), eighth < 2 ? __low2bfloat162(scales) : __high2bfloat162(scales));
+  }
+
+  /// For a byte from each eighth of a run.
+  __device__ static uint4 decode_bytes(std::uint32_t bytes, const Scale& scales) {
+    const uint4 front = times(place_e2m1_bytes(bytes), __low2bfloat162(scales));
+    const uint4 back = times(place_e2m1_bytes(bytes), __high2bfloat162(scales));
+    return {front.x, front.y, back.z, back.w};
   }
 };
 
@@ -257,12 +275,13 @@ struct E4m3ToF16 {
   }
 };
 
-/// In the order of plan::Scheme. The FP8 tensor cores need no decoder, and their schemes get the last for its sizes.
+/// In the order of plan::Scheme. Those that multiply on the FP8 tensor cores have one only for its sizes.
 using Decoders =
-    std::tuple<Nvfp4ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp6ToBf16<6>, Mxfp6ToBf16<8>, E4m3ToBf16, E4m3ToBf16, E4m3ToF16>;
+    std::tuple<Nvfp4ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp6ToBf16<6>, Mxfp6ToBf16<8>, E4m3ToBf16, E4m3ToBf16, E4m3ToF16,
+               E4m3ToF16, E4m3ToF16, E4m3ToF16, E4m3ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp4ToBf16, Mxfp4ToBf16>;
 
 template <plan::Scheme S>
-using DecoderOf = std::tuple_element_t<static_cast<int>(std::min(S, plan::Scheme::e4m3_f16)), Decoders>;
+using DecoderOf = std::tuple_element_t<static_cast<int>(S), Decoders>;
 
 /// Reads the first `present` values of a run from global memory, in whole pieces, and gives zeros for the rest.
 template <int Bits, class Piece>

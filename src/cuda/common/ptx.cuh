@@ -34,6 +34,13 @@ __device__ __forceinline__ const std::uint8_t* opaque(const std::uint8_t* addres
 
 __device__ __forceinline__ int bit_width(int value) { return 32 - __clz(value); }
 
+/// Each of the selector's four low nibbles picks a byte of the two words. With its top bit set, it gives that byte's
+/// top bit eight times.
+__device__ __forceinline__ std::uint32_t permute(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   std::uint32_t elected = 0;
@@ -147,18 +154,20 @@ __device__ __forceinline__ void sync_block() {
   asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");
 }
 
+inline constexpr unsigned kFirstFreeBarrier = 3;
+
 /// Like sync_threads, and returns whether the condition holds in any of them.
 template <int Threads>
-__device__ __forceinline__ bool sync_threads_or(bool condition) {
+__device__ __forceinline__ bool sync_threads_or(bool condition, unsigned barrier = 1) {
   std::uint32_t any = condition ? 1 : 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %2, %1, p; selp.u32 %0, 1, 0, p; }"
                : "+r"(any)
-               : "n"(Threads)
+               : "n"(Threads), "r"(barrier)
                : "memory");
   return any != 0;
 }
 
-// Clusters. Their barrier counts the threads that have not exited, and orders memory.
+// Clusters. Their barrier counts the threads that have not exited.
 
 /// Without clusters, each block is one.
 __device__ __forceinline__ unsigned cluster_in_grid() {
@@ -173,30 +182,32 @@ __device__ __forceinline__ unsigned block_in_cluster() {
   return rank;
 }
 
-__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+/// Before an arrival, it orders the thread's stores to shared memory without waiting for those to global memory.
+__device__ __forceinline__ void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
 
-/// This one orders nothing.
+/// It orders nothing.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-/// Reads the shared memory of a block of this cluster.
-__device__ __forceinline__ float4 load_cluster_16(Shared from, int block) {
-  float4 v;
-  asm volatile(
-      "{ .reg .u32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-      : "r"(from), "r"(block)
-      : "memory");
-  return v;
-}
-
 /// The same place in another block of this cluster.
 __device__ __forceinline__ Shared in_block(Shared address, int block) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
   return address;
+}
+
+/// Reads the shared memory of a block of this cluster.
+__device__ __forceinline__ float4 load_cluster_16(Shared from) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
 }
 
 /// Stores to a block of this cluster, and counts the bytes on one of its barriers.

@@ -23,8 +23,7 @@ class Stretch {
     first_ = begin + static_cast<int>((line >> shift << params.cluster_shift) + ptx::block_in_cluster());
     step_ = kLines >> shift << params.cluster_shift;
     end_ = min(begin + kHeldRuns * step_, plan::stage_count(a_.cols));
-    start_ = shared + line * kLineBytes;
-    swizzle_ = token % 2 * 16;
+    start_ = shared + line * kLineBytes + token_place<kLineBytes>(token % 2, 0) % kLineBytes;
     codes_ = ptx::opaque(a_.codes + row_ * a_.code_stride);
     scales_ = a_.kind <= Kind::mxfp8 ? ptx::opaque(a_.scale_at(row_, quarter_ * kRun)) : nullptr;
   }
@@ -59,7 +58,7 @@ class Stretch {
 #pragma unroll 1
     for (int stage = first_; __any_sync(~0U, stage < end_) != 0; stage += step_, line += kLines * kLineBytes) {
       __syncwarp();
-      const Converted run = is_dense(a_.kind) ? convert_values(line, stage) : convert_codes(line, stage);
+      const Converted run = !Fp16 && params_.quantizes ? quantize_values(line, stage) : convert_codes(line, stage);
       fit &= run.fits || stage >= end_;
       __syncwarp();
 #pragma unroll
@@ -69,15 +68,16 @@ class Stretch {
   }
 
  private:
-  static constexpr int kLines = 32 * kNarrowWarps / 4;  ///< That a block converts at once.
+  static constexpr int kLines = kMostLines / kHeldRuns;  ///< That a block converts at once.
 
   struct Converted {
     std::array<uint4, 4> eighths;
     bool fits;
   };
 
-  [[nodiscard]] __device__ ptx::Shared place(ptx::Shared line, unsigned piece) const {
-    return line + (token_place<kLineBytes>(0, piece) ^ swizzle_);
+  /// `line` is the place of its first piece.
+  [[nodiscard]] __device__ static ptx::Shared place(ptx::Shared line, unsigned piece) {
+    return line ^ token_place<kLineBytes>(0, piece);
   }
 
   [[nodiscard]] __device__ int col_of(int stage) const { return stage * plan::kStageK + quarter_ * kRun; }
@@ -121,10 +121,10 @@ class Stretch {
     return run;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Converted convert_values(ptx::Shared line, int stage) const {
+  [[nodiscard]] __device__ __forceinline__ Converted quantize_values(ptx::Shared line, int stage) const {
     Codes<16> values = read_run<16>(line);
     Converted run;
-    run.fits = Fp16 || !params_.quantizes || quantize_run(values, params_.quantizing, a_, row_, col_of(stage));
+    run.fits = quantize_run(values, params_.quantizing, a_, row_, col_of(stage));
 #pragma unroll
     for (int eighth = 0; eighth < 4; ++eighth) run.eighths[eighth] = reorder(eighth_of(values, eighth));
     return run;
@@ -139,7 +139,6 @@ class Stretch {
   int step_;
   int end_;
   ptx::Shared start_;
-  unsigned swizzle_;
   const std::uint8_t* codes_;
   const std::uint8_t* scales_;
   std::uint32_t next_scales_ = 0;

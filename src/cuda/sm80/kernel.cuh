@@ -19,22 +19,23 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   const bool routed = params.experts.sizes != nullptr;
   const Work work = routed ? work_of_experts<Tokens>(params) : work_of_groups<Tokens>(params);
   if (work.tokens.count == 0) return;
-  const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
+  const int warp = own_warp();
   const auto tile = WarpTile::of<Tokens>(params, work, work.band, warp);
-  const TokenSlots<plan::uses_fp8_cores(S) ? 8 : 16, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
+  const TokenSlots<plan::is_fp8_pair(S) ? 8 : 16, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
   Stream<S, Splits, kOctets> stream(params, work, tile.weights.first);
-  // With more bits, it takes what the running call needs.
-  if (DecoderOf<S>::kBits < 8) stream.prefetch(tile.share.index);
+  stream.prefetch(tile.share.index);
   prefetch_terms(params, work, tile);
 
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();  // any sooner, and blocks of later calls would crowd some multiprocessors
+  // The next experts have much to look up. Any sooner, and later calls' blocks would crowd some multiprocessors.
+  if (routed) ptx::allow_next_kernel();
   const bool has_flags = work.group.token_flags != nullptr;
   std::uint32_t unfit = 0;
   if (static_cast<int>(threadIdx.x) < work.tokens.count && has_flags)
     unfit = *flag_of(params, work, static_cast<int>(threadIdx.x));
   const int stages = plan::stage_count(work.group.product.b.cols);
   if (Tokens == kTiledTokens || tile.weights.count > 0) stream.run(tile.share.index, stages, tile.share.count, tokens);
+  ptx::allow_next_kernel();
 
   const TileStore store(params, work, tile);
   const Parts parts = Parts::of<Tokens>(work, shared_memory, warp, tile.share);

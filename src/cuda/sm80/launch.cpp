@@ -19,7 +19,7 @@ const void* kernel_of(const plan::Route& route, const Block& block) {
     constexpr Scheme kLoop = !plan::decodes_fp8_blocks(S) ? std::min(S, Scheme::fp8_plain)
                              : plan::uses_fp16(S)         ? Scheme::e4m3_f16
                                                           : Scheme::e4m3_bf16;
-    if constexpr (is_built(Backend::sm90) && !plan::uses_fp8_cores(S)) {
+    if constexpr (is_built(Backend::sm90) && !plan::reads_a_in_place(S)) {
       if (route.conversion != Conversion::none) return converting_kernel<kLoop>(route.conversion, block.tokens);
     }
     return kernel<kLoop>(route.splits, block.tokens);
@@ -58,11 +58,11 @@ cudaError_t load_kernels(bool on_hopper) {
     if (const void* kernel = kernel_of(route, block))
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes(route, block));
   };
-  for (int index = 0; index < plan::kSchemes; ++index) {
+  for (int index = 0; index <= static_cast<int>(Scheme::fp8_plain); ++index) {
     const auto scheme = static_cast<Scheme>(index);
     for (const int tokens : {plan::kOctet, plan::kNarrowTokens, kTiledTokens}) {
       for (const bool splits : {false, true}) allow({{}, scheme, false, splits}, {tokens, 1});
-      if (!is_built(Backend::sm90) || !on_hopper || tokens == kTiledTokens || plan::uses_fp8_cores(scheme)) continue;
+      if (!is_built(Backend::sm90) || !on_hopper || tokens == kTiledTokens || plan::is_fp8_pair(scheme)) continue;
       for (const Conversion conversion : {Conversion::held, Conversion::rounded})
         allow({{}, scheme, false, false, {}, conversion}, {.tokens = tokens, .warps_a_tile = 1, .lines = kMostLines});
     }
@@ -95,7 +95,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  const Block block = block_of(plan.routed, plan.route, plan.expected_rows, hardware);
+  const Block block = block_of(plan.routed, plan.route.kernel, plan.expected_rows, hardware);
   Params params;
   GroupParams& group = params.groups[0] = describe(product, plan.route, expanded, plan.expansion());
   const Product second = part_of(product, experts, 1);  // if two neighbours are aligned, all experts are

@@ -16,7 +16,7 @@ template <Scheme S, bool Splits, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
   /// Ampere has no FP8 tensor cores, and Hopper has them only for wgmma, so FP8 tokens too are widened to FP16.
-  static constexpr bool kFp8Tokens = plan::uses_fp8_cores(S);
+  static constexpr bool kFp8Tokens = plan::is_fp8_pair(S);
   static constexpr int kBits = Decoder::kBits;
   static constexpr int kRows = kTileRows / 8;
 
@@ -74,6 +74,7 @@ class Stream {
   }
 
   /// While a stage is multiplied, the next one is on its way. The tokens are TokenSlots, or are used like those.
+  /// Near the end it lets the next kernel start, whose first requests so come as memory falls idle.
   template <class Tokens>
   __device__ __forceinline__ void run(int first, int end, int step, Tokens tokens) {
     if (first >= end) return;
@@ -85,6 +86,7 @@ class Stream {
 #pragma unroll 1
     for (int next = first + step; next < end + step; next += step) {
       tokens.advance();
+      if (next + kLead * step > end) ptx::allow_next_kernel();
       const TokenScales current_scales = token_scales;
       if (next < end) {
         tokens.fetch(next);
@@ -106,6 +108,8 @@ class Stream {
   [[nodiscard]] __device__ bool is_strained() const { return strain_ >= kTooLarge; }
 
  private:
+  static constexpr int kLead = kFp8Tokens ? 1 : 2;  ///< The stages that are then left.
+
   /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
   static constexpr int kBatches = kBits == 8 ? 2 : 1;
   static constexpr int kBatch = kRows / kBatches;

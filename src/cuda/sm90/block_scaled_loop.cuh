@@ -41,7 +41,7 @@ class BlockScaledLoop {
   __device__ __forceinline__ static void multiply(Sums<Tokens>& part, const Operands& operands, Ring& tokens) {
     wgmma::pin(part);
     tokens.wait_filled();
-    multiply_stage<plan::uses_fp16(S), Tokens>(part, operands, describe_tokens(tokens.slot()));
+    multiply_stage<S, Tokens>(part, operands, describe_tokens<S>(tokens.slot()));
     wgmma::wait<0>();
     wgmma::pin(part);
     tokens.release();
@@ -49,7 +49,7 @@ class BlockScaledLoop {
   }
 
   int stages_;
-  WeightRuns<DecoderOf<S>> runs_;
+  WeightRuns<S> runs_;
   unsigned scale_place_;
 };
 

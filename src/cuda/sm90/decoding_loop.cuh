@@ -21,12 +21,13 @@ class DecodingLoop {
     int stage = 0;
 #pragma unroll 1
     do {
-      const Operands operands = runs_.decode();
+      Operands operands = runs_.decode();
       weights.release();
       weights.advance();
-      const std::uint64_t descriptor = describe_tokens(tokens.slot());
+      const std::uint64_t descriptor = describe_tokens<S>(tokens.slot());
       tokens.wait_filled();
-      multiply_stage<plan::uses_fp16(S), Tokens>(sums, operands, descriptor);
+      runs_.complete(operands);
+      multiply_stage<S, Tokens>(sums, operands, descriptor);
       if (++stage < stages_) weights.wait_filled();
       runs_.read(weights.slot());  // after the last stage this is junk, and unused
       runs_.take_scales(stage);
@@ -43,7 +44,7 @@ class DecodingLoop {
 
  private:
   int stages_;
-  WeightRuns<DecoderOf<S>> runs_;
+  WeightRuns<S> runs_;
 };
 
 }  // namespace blockscale::cuda::sm90

@@ -184,6 +184,6 @@ class ExchangedTileStore {
 };
 
 template <Scheme S>
-using StoreOf = std::conditional_t<plan::uses_fp8_cores(S), ExchangedTileStore, TileStore>;
+using StoreOf = std::conditional_t<plan::is_fp8_pair(S), ExchangedTileStore, TileStore>;
 
 }  // namespace blockscale::cuda::sm90

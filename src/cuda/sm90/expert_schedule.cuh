@@ -27,7 +27,7 @@ class ExpertSchedule {
     static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxRounds == kMultipliers);
     static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes);
     static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kSharedBytes);
-    if (kExchanged) ptx::wait_for_previous_kernel();
+    if (plan::reads_a_in_place(S)) ptx::wait_for_previous_kernel();
     const auto own = static_cast<int>(multiplier_thread());
     const Rows rows = rows_of(own);
     const int warp = own / 32;
@@ -69,7 +69,7 @@ class ExpertSchedule {
   }
 
  private:
-  static constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  static constexpr bool kExchanged = plan::is_fp8_pair(S);
   static constexpr int kWidthStep = traits_of(S).width_step;
 
   /// A tile of this block.

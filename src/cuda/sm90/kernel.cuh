@@ -1,7 +1,7 @@
 // The wide product on Hopper: one persistent block a multiprocessor, with three warpgroups and two rings.
 //
 //   loaders --> weights ring (packed, as given) --> multipliers: registers, wgmma --> output
-//           \-> tokens ring (16-bit, from the workspace; or FP8, as given) --/
+//           \-> tokens ring (16-bit from the workspace, or as given) -------/
 //
 // A block waits only for those of its cluster, so the kernel ends however few of them are resident at a time.
 #pragma once
@@ -17,18 +17,22 @@ static_assert(kFirstScaleWarp + kScaleWarps == kLoaderWarps);
 
 template <Scheme S>
 struct Config {
-  static constexpr bool kFp8 = plan::uses_fp8_cores(S);
-  using Arguments = std::conditional_t<kFp8, Fp8Params, Params>;
+  static constexpr bool kExchanged = plan::is_fp8_pair(S);
+  static constexpr bool kInPlace = plan::reads_a_in_place(S);
+  using Arguments = std::conditional_t<kInPlace, InPlaceParams, Params>;
   static constexpr int kRowBytes = traits_of(S).row_bytes;
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;
   static_assert(kRowBytes == DecoderOf<S>::kBits * kStageK / 8);
-  static constexpr bool kBlockScales = kFp8 || plan::decodes_fp8_blocks(S);
+  static constexpr bool kBlockScales = kExchanged || plan::decodes_fp8_blocks(S);
   static_assert(kBlockScales || kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
   // With an expansion, less than the block could have, so that it starts beside a block of that kernel.
-  static constexpr int kLaunchRegisters = kFp8 ? 168 : 152;
+  static constexpr int kLaunchRegisters = kInPlace ? 168 : 152;
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kMultiplierRegisters = (3 * kLaunchRegisters - kLoaderRegisters) / 2;
+
+  /// An ordered scheme has none: their schedule would take the time that it saves.
+  __device__ static bool has_experts(const Params& params) { return !plan::is_ordered(S) && params.expert_count != 0; }
 };
 
 /// Finds the rings in a block's shared memory.
@@ -65,21 +69,30 @@ struct Rings {
   }
 };
 
+template <Scheme S>
+__device__ __forceinline__ void load_tokens_in_place(const CUtensorMap& map, const Tile& tile, Ring& ring) {
+  // Those of an FP8 pair are rows of b, which L2 must keep only if several tiles read them.
+  const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
+  const CodeLoader<traits_of(S).token_bytes, true, token_box(S), kMaxTokens> loader{
+      tile.group.product.a, tile.params.experts.a, map, tile.group.token_transport, tile.tokens, eviction};
+  loader.load(tile, ring, [&](int stage) {
+    if (S != Scheme::mxfp4_fp8_blocks) return;
+    const ptx::Shared after_codes = ring.slot() + round_up(tile.tokens.count, token_box(S)) * kStageK;
+    copy_token_scales<32>(tile, stage, static_cast<int>(threadIdx.x % 32), after_codes);
+    ptx::barrier_track_copies(ring.filled());
+    __syncwarp();
+  });
+}
+
 template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, int block, Ring ring) {
   for_each_tile<S>(params, block, Routed, true, [&](const Tile& tile) {
-    if constexpr (Config<S>::kFp8) {
-      const GroupParams& group = tile.group;
-      // These are rows of b. L2 must keep them if several tiles read them.
-      const ptx::Eviction eviction = tile.shares_b ? ptx::Eviction::normal : kWeightEviction;
-      CodeLoader<kStageK, kFp8Box, kMaxTokens>{
-          group.product.a,       params.experts.a, params.token_maps[tile.group_index],
-          group.token_transport, tile.tokens,      eviction}
-          .load(tile, ring);
+    if constexpr (Config<S>::kInPlace) {
+      load_tokens_in_place<S>(params.token_maps[tile.group_index], tile, ring);
     } else {
       load_expanded_tokens(tile, ring);
     }
-    hand_over_slots<Config<S>::kFp8>(tile, ring);
+    hand_over_slots<Config<S>::kExchanged>(tile, ring);
   });
   // Whoever waits for this launch must thereby have waited for the earlier ones, even if no tile did.
   if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
@@ -88,7 +101,7 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
 template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_codes(const Params& params, int block, Ring ring) {
   constexpr int kRowBytes = Config<S>::kRowBytes;
-  constexpr ptx::Eviction kEviction = Config<S>::kFp8 ? ptx::Eviction::normal : kWeightEviction;
+  constexpr ptx::Eviction kEviction = Config<S>::kExchanged ? ptx::Eviction::normal : kWeightEviction;
   for_each_tile<S>(params, block, Routed, false, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows) {
       Loader{tile.group.product.b,
@@ -99,13 +112,13 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
              kEviction}
           .load(tile, ring);
     };
-    if (Routed && !Config<S>::kFp8 && tile.gate().half != 0) {
-      load(std::type_identity<CodeLoader<kRowBytes, kHalvesBox, kTileRows, true>>{},
+    if (Routed && !Config<S>::kInPlace && tile.gate().half != 0) {
+      load(std::type_identity<CodeLoader<kRowBytes, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
            {tile.weights.first / 2, tile.weights.count / 2});
     } else {
-      load(std::type_identity<CodeLoader<kRowBytes, kTileRows, kTileRows>>{}, tile.weights);
+      load(std::type_identity<CodeLoader<kRowBytes, swizzles_weights(S), weight_box(S), kTileRows>>{}, tile.weights);
     }
-    if (Config<S>::kFp8) hand_over_slots<true>(tile, ring);
+    if (Config<S>::kExchanged) hand_over_slots<true>(tile, ring);
   });
 }
 
@@ -113,12 +126,12 @@ template <Scheme S, bool Routed>
 __device__ __forceinline__ void load_scales(const Params& params, int block, Ring ring) {
   for_each_tile<S>(params, block, Routed, false, [&](const Tile& tile) {
     if constexpr (Config<S>::kBlockScales) {
-      load_block_scales<Config<S>::kFp8, S == Scheme::fp8_row_blocks>(tile, ring);
+      load_block_scales<Config<S>::kExchanged, S == Scheme::fp8_row_blocks>(tile, ring);
     } else {
       ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes)
-          .template load<Routed>(ring);
+          .template load<Routed && !Config<S>::kInPlace>(ring);
     }
-    if (Config<S>::kFp8) hand_over_slots<true>(tile, ring);
+    if (Config<S>::kExchanged) hand_over_slots<true>(tile, ring);
   });
 }
 
@@ -146,7 +159,7 @@ __device__ __forceinline__ void load(const typename Config<S>::Arguments& params
 
 template <Scheme S>
 __device__ __forceinline__ void multiply(const Params& params, int block, ptx::Shared start) {
-  const bool routed = params.expert_count != 0;
+  const bool routed = Config<S>::has_experts(params);
   if (routed) ExpertSchedule<S>(params).make();
   const Rings<S> rings = rings_of<S>(params, block, routed, __reduce_max_sync(~0U, start));  // so it stays uniform
   ptx::grow_registers<Config<S>::kMultiplierRegisters>();
@@ -178,7 +191,8 @@ __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_
 
   if (warp >= kLoaderWarps) return multiply<S>(params, block, start);
   ptx::shrink_registers<Config<S>::kLoaderRegisters>();
-  params.expert_count == 0 ? load<S, false>(params, block, warp, start) : load<S, true>(params, block, warp, start);
+  !Config<S>::has_experts(params) ? load<S, false>(params, block, warp, start)
+                                  : load<S, true>(params, block, warp, start);
 }
 
 template <Scheme S>

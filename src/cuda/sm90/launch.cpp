@@ -22,14 +22,14 @@ struct Operand {
 };
 
 /// Fills in the map if TMA can read the codes.
-Transport describe_codes(const Operand& operand, int box_rows, CUtensorMap& map) {
+Transport describe_codes(const Operand& operand, int box_rows, bool swizzled, CUtensorMap& map) {
   const Matrix& x = operand.first;
   const plan::ByteMatrices codes = plan::codes_of(x, operand.experts, operand.steps.codes);
   if (!x.tiled && !plan::suits_tma(codes)) {
     const bool aligned = rows_aligned(x.codes, x.code_stride, 8) && is_aligned(operand.second().codes, 8);
     return aligned ? Transport::async : Transport::bytes;
   }
-  encode_tensor_map(map, codes, {kStageK / 8 * x.bits, box_rows, x.bits == 8});
+  encode_tensor_map(map, codes, {std::min(kStageK / 8 * x.bits, kSliceBytes), box_rows, swizzled});
   return Transport::tma;
 }
 
@@ -55,30 +55,30 @@ void describe_output(const Product& product, const Params& params, bool exchange
 
 /// All of a group but its tiling. `expansion` is the shape of what is at `expanded`, if the route has one.
 void describe_group(const Product& given, const plan::Route& route, const std::byte* expanded, const Matrix& expansion,
-                    std::size_t index, Fp8Params& params) {
-  const bool exchanged = plan::uses_fp8_cores(route.scheme);
+                    std::size_t index, InPlaceParams& params) {
+  const bool exchanged = plan::is_fp8_pair(route.scheme);
   GroupParams& group = params.groups[index];
   Product& product = group.product = given;
   describe_output(product, params, exchanged, group);
   if (exchanged) std::swap(product.a, product.b);
   const Operand weights{product.b, params.experts.b, params.experts.count};
   group.code_transport =
-      describe_codes(weights, product.epilogue.gate.half != 0 ? kHalvesBox : kTileRows, params.code_maps[index]);
+      describe_codes(weights, product.epilogue.gate.half != 0 ? kHalvesBox : weight_box(route.scheme),
+                     swizzles_weights(route.scheme), params.code_maps[index]);
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   group.expanded = expanded;
   group.expanded_octets = ceil_div(expansion.rows, kOctet);
   group.token_flags = flags_of(expanded, expansion, route);
-  if (!exchanged) return;
-  group.token_transport =
-      describe_codes({product.a, params.experts.a, params.experts.count}, kFp8Box, params.token_maps[index]);
+  if (!plan::reads_a_in_place(route.scheme)) return;
+  group.token_transport = describe_codes({product.a, params.experts.a, params.experts.count}, token_box(route.scheme),
+                                         true, params.token_maps[index]);
   // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
-  for (Transport* transport : {&group.token_transport, &group.code_transport}) {
-    if (*transport == Transport::async) *transport = Transport::bytes;
-  }
+  if (group.token_transport == Transport::async) group.token_transport = Transport::bytes;
+  if (exchanged && group.code_transport == Transport::async) group.code_transport = Transport::bytes;
 }
 
-/// The kernels that are not for FP8 take only the first part of the arguments.
-void run(const Fp8Params& params, Scheme scheme, cudaStream_t stream) {
+/// The kernels that read an expansion take only the first part of the arguments.
+void run(const InPlaceParams& params, Scheme scheme, cudaStream_t stream) {
   launch_dependent(kernel_of(scheme),
                    {dim3(params.schedule.block_count * params.cluster), kThreads, kSharedBytes, params.cluster},
                    &params, stream);
@@ -100,7 +100,7 @@ int resident_clusters(int size) {
 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {
-  Fp8Params params;
+  InPlaceParams params;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
@@ -126,7 +126,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  Fp8Params params{};
+  InPlaceParams params{};
   params.ends_pass = true;
   params.has_token_flags = is_mx(product.a.kind);
   params.splits = plan.route.splits ? 1 : 0;
@@ -134,9 +134,8 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.cuts = cuts_of(plan);
   params.experts = experts;
-  if (plan::uses_fp8_cores(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
-  params.schedule = plan::Schedule::endless(hardware.multiprocessors);
-  params.schedule.runs[0].rounds = kMaxRounds;
+  if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
+  params.schedule = plan::Schedule::of_rounds(hardware.multiprocessors, kMaxRounds);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
   params.groups[0].tiling.stages = plan::stage_count(product.a.cols) << params.splits;
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {

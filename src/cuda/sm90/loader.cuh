@@ -18,7 +18,7 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
   tile.wait_for_inputs();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
-    if (Pauses && stage == pause) ptx::barrier_wait(ptx::shared_address(shared_memory) + kFirstReleasePlace, 0);
+    if (Pauses && stage == pause) ring.wait_first_release();
     ring.wait_released();
     fill(stage);
     __syncwarp();
@@ -47,7 +47,7 @@ __device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from, int
 
 /// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
 /// With `Halves`, the second half of a slot has the rows that come `Gate::half` after those of the first.
-template <int RowBytes, int BoxRows, int MostRows, bool Halves = false>
+template <int RowBytes, bool Swizzled, int BoxRows, int MostRows, bool Halves = false>
 struct CodeLoader {
   const Matrix& matrix;
   const MatrixSteps& steps;
@@ -57,18 +57,26 @@ struct CodeLoader {
   ptx::Eviction eviction;
 
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
-    if (transport == Transport::tma) {
+    load(tile, ring, [](int) {});
+  }
+
+  /// also(stage) may add to each slot. 16-bit tokens always suit TMA.
+  template <class Also>
+  __device__ __forceinline__ void load(const Tile& tile, Ring& ring, Also also) const {
+    if (kSlices > 1 || transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
       const Boxes boxes(*this, tile);
       fill_stages<(RowBytes < kStageK)>(tile, ring, [&](int stage) {
+        also(stage);
         if (!ptx::elect_one()) return;
         ptx::barrier_arrive_expecting(ring.filled(), boxes.count * BoxRows * RowBytes);
         boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {
-          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes, map, at, ring.filled(), eviction);
+          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes / kSlices, map, at, ring.filled(), eviction);
         });
       });
-    } else {
+    } else if constexpr (kSlices == 1) {
       fill_stages(tile, ring, [&](int stage) {
+        also(stage);
 #pragma unroll 1
         for (int row = 0; row < MostRows; row += kPartRows) {
           const std::uint8_t* first = matrix.codes + tile.expert * steps.codes + row_at(tile, row) * matrix.code_stride;
@@ -80,6 +88,7 @@ struct CodeLoader {
   }
 
  private:
+  static constexpr int kSlices = ceil_div(RowBytes, kSliceBytes);
   static constexpr int kPartRows = Halves ? MostRows / 2 : MostRows;
 
   /// The operand's row that a row of the slot holds.
@@ -110,7 +119,10 @@ struct CodeLoader {
     __device__ __forceinline__ void each(int stage, Visit visit) const {
 #pragma unroll
       for (int i = 0; i < MostRows / BoxRows; ++i) {
-        if (i == 0 || i < count) visit(i, int3{stage * step.x, tops[i] + stage * step.y, matrix});
+        if (i > 0 && i >= count) return;
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice)
+          visit(slice * count + i, int3{stage * step.x + slice * kSliceBytes, tops[i] + stage * step.y, matrix});
       }
     }
   };
@@ -128,15 +140,15 @@ struct CodeLoader {
     if (present && transport == Transport::async) {
 #pragma unroll 4
       for (int r = first; r < rows.count; r += kStep, from += step) {
-        ptx::copy_async<8>(slot + code_place<RowBytes>(r, byte), from);
+        ptx::copy_async<8>(slot + code_place<RowBytes, Swizzled>(r, byte), from);
       }
       return;
     }
 #pragma unroll 1
     for (int r = first; r < rows.count; r += kStep, from += step) {
       const uint2 words = present ? uint2{read_word(from), read_word(from + 4)} : uint2{};
-      ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte), words.x);
-      ptx::store_shared<4>(slot + code_place<RowBytes>(r, byte) + 4, words.y);
+      ptx::store_shared<4>(slot + code_place<RowBytes, Swizzled>(r, byte), words.x);
+      ptx::store_shared<4>(slot + code_place<RowBytes, Swizzled>(r, byte) + 4, words.y);
     }
     ptx::fence_async_proxy();  // wgmma reads FP8 codes where they are
   }

@@ -4,6 +4,7 @@
 #include "cuda/sm90/block_scaled_loop.cuh"
 #include "cuda/sm90/decoding_loop.cuh"
 #include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/folding_loop.cuh"
 #include "cuda/sm90/fp8_loop.cuh"
 #include "cuda/sm90/parking.cuh"
 
@@ -11,8 +12,9 @@ namespace blockscale::cuda::sm90 {
 
 template <Scheme S, int Tokens>
 using LoopOf = std::conditional_t<
-    plan::uses_fp8_cores(S), Fp8Loop<S, Tokens>,
-    std::conditional_t<plan::decodes_fp8_blocks(S), BlockScaledLoop<S, Tokens>, DecodingLoop<S, Tokens>>>;
+    plan::is_fp8_pair(S), Fp8Loop<S, Tokens>,
+    std::conditional_t<plan::decodes_fp8_blocks(S), BlockScaledLoop<S, Tokens>,
+                       std::conditional_t<plan::folds_scales(S), FoldingLoop<S, Tokens>, DecodingLoop<S, Tokens>>>>;
 
 /// What a thread has of a tile before and after the main loop.
 struct TileState {
@@ -34,7 +36,7 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     loop.run(weights, tokens);
     if (state.direct) {
       const Tile summed = state.stowed.tile();
-      const Staging<plan::uses_fp8_cores(S)> staging(summed, plan::uses_fp8_cores(S) ? weights : tokens);
+      const Staging<plan::is_fp8_pair(S)> staging(summed, plan::is_fp8_pair(S) ? weights : tokens);
       StoreOf<S>(summed, state.held, staging, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
     } else {
       state.parking.park<kTokens>(loop.sums);
@@ -47,11 +49,11 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
   }
 }
 
-/// Whatever sum_tile has left to do. Returns the greatest strain in the cluster.
+/// Whatever sum_tile has left to do. Together the threads return the strains of the whole cluster.
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const TileState& state, const Ring& ring,
                                                      std::uint32_t strain) {
-  constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  constexpr bool kExchanged = plan::is_fp8_pair(S);
   const int cluster = tile.params.cluster;
   const int octets = ceil_div(tile.tokens.count, kOctet);
   const OctetShare share{cluster, kExchanged && is_staged(tile) ? 2 : 0};  // there a block's octets must be adjacent
@@ -74,7 +76,7 @@ __device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const Til
 /// Returns the strain of the weights that the thread decoded.
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
-  constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  constexpr bool kExchanged = plan::is_fp8_pair(S);
   Parking::Local local;
   TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, tile.group.direct};
   const bool finished = state.direct && !is_staged(tile);

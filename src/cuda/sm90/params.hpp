@@ -18,8 +18,22 @@ inline constexpr int kLoaderWarps = 4;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
 
-/// FP8 tokens are loaded in boxes of this many, which share their block scale if any do.
+/// The tokens of an FP8 pair are loaded in boxes of this many, which share their block scale if any do.
 inline constexpr int kFp8Box = 64;
+
+/// Of tokens that are read where they are.
+constexpr int token_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? kFp8Box : 32; }
+
+/// Of weights that are not gated. TMA is slow to fill a box with zeros, and those of an FP8 pair are often few.
+constexpr int weight_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? 32 : kTileRows; }
+
+/// TMA swizzles rows of this many bytes, so a stage of 16-bit tokens is loaded in two slices.
+inline constexpr int kSliceBytes = 128;
+
+/// Whether TMA swizzles a stage of the weights. Narrower rows need it where the lanes of a row read the same run.
+constexpr bool swizzles_weights(Scheme scheme) {
+  return traits_of(scheme).row_bytes == kSliceBytes || plan::reads_a_in_place(scheme);
+}
 
 /// Where b is gate rows and then up rows, a tile has half of its rows from each. They are loaded in boxes of this many,
 /// which never straddle two tiles of prepared weights.
@@ -34,7 +48,7 @@ enum class Transport : std::uint8_t {
 
 struct GroupParams {
   Tiling tiling;
-  Transport token_transport;  ///< Of FP8 tokens, which are read where they are.
+  Transport token_transport;  ///< If they are read where they are.
   Transport code_transport;
   Transport scale_transport;
   bool paired;   ///< N is even and every row of the output is aligned to two elements.
@@ -43,7 +57,7 @@ struct GroupParams {
   std::int32_t expanded_octets;
   const std::byte* expanded;
   const std::uint8_t* token_flags;
-  Product product;  ///< For FP8 schemes a and b are exchanged, but not their parts in the epilogue.
+  Product product;  ///< For an FP8 pair a and b are exchanged, but not their parts in the epilogue.
 };
 
 struct Params {
@@ -68,7 +82,7 @@ struct Params {
   std::array<CUtensorMap, plan::kMaxGroups> code_maps;
 };
 
-struct Fp8Params : Params {
+struct InPlaceParams : Params {
   std::array<CUtensorMap, plan::kMaxGroups> token_maps;
 };
 

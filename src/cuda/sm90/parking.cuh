@@ -53,42 +53,53 @@ class Parking {
   const std::uint8_t& cluster_;
 };
 
-/// A block of a cluster replaces its sums of its share of octets by all blocks' total, added in their order.
-/// It returns the greatest of their strains, which travel as one more octet.
-template <bool Repairs>
-__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain) {
-  constexpr int kAtOnce = 8;
-  float4* const parked = Parking::shared(0);
-  const auto read = [start = ptx::shared_address(parked)](int octet, int block) {
-    return ptx::load_cluster_16(start + octet * Parking::kOctetStep, block);
-  };
-  parked[octets * kMultipliers].x = static_cast<float>(strain);
-  ptx::cluster_arrive();
-  ptx::cluster_wait();
-  float greatest = 0;
+/// For a cluster of up to `Blocks`. Reads are slow, so eight are on their way at once.
+template <int Blocks>
+__device__ __forceinline__ void add_up_share(int octets, const OctetShare& share) {
+  constexpr int kAtOnce = 8 / Blocks;
+  const ptx::Shared start = ptx::shared_address(Parking::shared(0));
 #pragma unroll 1
   for (int done = 0; share[done] < octets; done += kAtOnce) {
-    std::array<float4, kAtOnce> totals{};
-#pragma unroll 1
-    for (int block = 0; block < share.blocks; ++block) {
-      std::array<float4, kAtOnce> parts{};
+    std::array<std::array<float4, Blocks>, kAtOnce> parts{};
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) {
+      const ptx::Shared from = ptx::in_block(start, min(block, share.blocks - 1));
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (share[done + i] < octets) parts[i] = read(share[done + i], block);
-      }
-      if (Repairs) greatest = fmaxf(greatest, read(octets, block).x);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        totals[i] = {totals[i].x + parts[i].x, totals[i].y + parts[i].y, totals[i].z + parts[i].z,
-                     totals[i].w + parts[i].w};
+        if ((block <= Blocks / 2 || block < share.blocks) && share[done + i] < octets)
+          parts[i][block] = ptx::load_cluster_16(from + share[done + i] * Parking::kOctetStep);
       }
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (share[done + i] < octets) parked[share[done + i] * kMultipliers] = totals[i];
+      float4 total = parts[i][0];
+#pragma unroll
+      for (int block = 1; block < Blocks; ++block) {
+        const float4 part = parts[i][block];
+        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      }
+      if (share[done + i] < octets) *Parking::shared(share[done + i]) = total;
     }
   }
-  return static_cast<std::uint32_t>(greatest);
+}
+
+/// A block of a cluster replaces its sums of its share of octets by all blocks' total, added in their order.
+/// Together a warp's lanes return the strains of that warp in each block, which travel as one more octet.
+template <bool Repairs>
+__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain) {
+  float4* const strains = Parking::shared(octets);
+  if (Repairs) strains->x = bits_as<float>(__reduce_max_sync(~0U, strain));
+  ptx::release_shared_to_cluster();
+  ptx::cluster_arrive_relaxed();
+  ptx::cluster_wait();
+  const int watched = min(static_cast<int>(threadIdx.x % 32), share.blocks - 1);
+  if (Repairs)
+    strain = bits_as<std::uint32_t>(ptx::load_cluster_16(ptx::in_block(ptx::shared_address(strains), watched)).x);
+  static_assert(plan::kMaxCluster == 8);
+  share.blocks == 2   ? add_up_share<2>(octets, share)
+  : share.blocks <= 4 ? add_up_share<4>(octets, share)
+                      : add_up_share<8>(octets, share);
+  return strain;
 }
 
 /// Stores a share of octets. It is one loop, so that it need not be compiled for each width.

@@ -184,6 +184,15 @@ class BlockScales {
   int shift_;
 };
 
+/// Starts to copy the scale of each token in a stage. This is one of `Threads` that do.
+template <int Threads>
+__device__ __forceinline__ void copy_token_scales(const Tile& tile, int stage, int thread, ptx::Shared to) {
+  const BlockScales scales(tile.a());
+#pragma unroll 1
+  for (int token = thread; token < tile.tokens.count; token += Threads)
+    ptx::copy_async<4>(to + token * sizeof(float), scales.at(tile.tokens.first + token, stage));
+}
+
 /// Copies the FP32 scales of a tile's rows, and if `Tokens`, those of its tokens: each one's, or one for each box. A
 /// thread reads for one stage in four, so that the threads together use half of each sector that they touch.
 template <bool Tokens, bool EachToken>
@@ -220,11 +229,8 @@ __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) 
 #pragma unroll
       for (int j = 0; j < kTileRows / kStep; ++j) store(row_scale_place(row + j * kStep), row_scales[j]);
     }
-#pragma unroll 1
-    for (int token = thread; EachToken && token < tile.tokens.count; token += kScaleThreads) {
-      ptx::copy_async<4>(ring.slot() + token_scale_place(token),
-                         of_tokens.at(tile.tokens.first + token, tile.first_stage + i));
-    }
+    if (EachToken)
+      copy_token_scales<kScaleThreads>(tile, tile.first_stage + i, thread, ring.slot() + token_scale_place(0));
     EachToken ? ring.publish_copies() : ring.publish();
     ring.advance();
   }

@@ -12,7 +12,6 @@ extern __shared__ __align__(1024) std::uint8_t shared_memory[];
 inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
 
 inline constexpr int kBarrierPlace = kSharedBytes - kBarrierBytes;
-inline constexpr int kFirstReleasePlace = kBarrierPlace + 8;  ///< That of the weights' first slot.
 inline constexpr int kChoicePlace = kBarrierPlace + 2 * kRingBarrierBytes;
 inline constexpr int kTermPlace = kBarrierPlace - kTermBytes;
 inline constexpr int kExpertTablePlace = kTermPlace - kExpertTableBytes;

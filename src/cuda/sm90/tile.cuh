@@ -45,7 +45,8 @@ struct Tile {
 template <Scheme S, class Visit>
 __device__ __forceinline__ void for_each_tile(const Params& params, int block, bool routed, bool reads_expansion,
                                               Visit visit) {
-  constexpr bool kExchanged = plan::uses_fp8_cores(S);
+  constexpr bool kExchanged = plan::is_fp8_pair(S);
+  constexpr bool kInPlace = plan::reads_a_in_place(S);
   plan::TileWalk walk(params.schedule, block);
   bool opens = true;
   do {
@@ -69,10 +70,10 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
     }
     const auto rank = static_cast<int>(ptx::block_in_cluster());
     visit(Tile{params, group, index, place.expert, kExchanged ? place.a_rows : place.b_rows,
-               kExchanged ? place.b_rows : place.a_rows, kExchanged ? 0 : place.skipped,
+               kExchanged ? place.b_rows : place.a_rows, kInPlace ? 0 : place.skipped,
                rank * tiling.stages + min(rank, tiling.extra_stages),
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
-               !params.continues_pass && (kExchanged || reads_expansion), place.shares_b, opens});
+               !params.continues_pass && (kInPlace || reads_expansion), place.shares_b, opens});
     opens = false;
   } while (walk.advance());
 }
@@ -121,10 +122,10 @@ __device__ __forceinline__ unsigned slot_row(const Gate& gate, unsigned column) 
   return gate.half == 0 ? column : column / 2 + column % 2 * (kTileRows / 2);
 }
 
-/// A slot holds the codes of each row, swizzled as TMA does if they are 128 bytes. A slot of FP8 tokens is the same.
-template <int RowBytes>
+/// A slot holds the codes of each row, perhaps swizzled as TMA does it. A slot of FP8 tokens is the same.
+template <int RowBytes, bool Swizzled>
 __device__ constexpr unsigned code_place(unsigned row, unsigned byte) {
-  return row * RowBytes + (RowBytes == 128 ? byte ^ row % 8 * 16 : byte);
+  return row * RowBytes + (Swizzled ? byte ^ row * RowBytes / kSliceBytes * 16 % RowBytes : byte);
 }
 
 /// After a slot's weights come their scale bytes, interleaved, `Blocks` for each row.

@@ -11,33 +11,43 @@ namespace blockscale::cuda::sm90 {
 /// A stage of a thread's weights: what each of eight wgmma takes.
 using Operands = std::array<uint4, kStageK / 16>;
 
+template <Scheme S>
 __device__ __forceinline__ std::uint64_t describe_tokens(ptx::Shared slot) {
-  return wgmma::descriptor(slot, plan::kMatrixBytes, kOctetBytes);
+  return plan::is_ordered(S) ? wgmma::swizzled_descriptor(slot)
+                             : wgmma::descriptor(slot, plan::kMatrixBytes, kOctetBytes);
 }
 
 /// Starts to add a stage to the sums.
-template <bool Fp16, int Tokens>
+template <Scheme S, int Tokens>
 __device__ __forceinline__ void multiply_stage(Sums<Tokens>& sums, const Operands& operands, std::uint64_t tokens) {
+  constexpr bool kSliced = plan::is_ordered(S);
   wgmma::fence();
 #pragma unroll
   for (int step = 0; step < kStageK / 16; ++step) {
-    wgmma::multiply_add<Fp16, Tokens, kOctetBytes>(sums.data(), operands[step],
-                                                   wgmma::advance(tokens, step * 2 * plan::kMatrixBytes));
+    const int place = kSliced ? step / 4 * Tokens * kSliceBytes + step % 4 * 32 : step * 2 * plan::kMatrixBytes;
+    wgmma::multiply_add<plan::uses_fp16(S), Tokens, kSliced ? kOctet * kSliceBytes : kOctetBytes>(
+        sums.data(), operands[step], wgmma::advance(tokens, place));
   }
   wgmma::commit();
 }
 
-/// A thread's run of each of its two weight rows.
-template <class Decoder>
+/// A thread's part of each of its two weight rows. That is one run, or for an ordered scheme every fourth pair of
+/// codes, as wgmma has them. Either way the thread reads the scales of one run.
+template <Scheme S>
 class WeightRuns {
+  using Decoder = DecoderOf<S>;
+  static constexpr bool kOrdered = plan::is_ordered(S);
+
  public:
-  __device__ WeightRuns(const Tile& tile, unsigned thread) : decoder_(tile.group.product.b.kind) {
+  __device__ WeightRuns(const Tile& tile, unsigned thread)
+      : decoder_(tile.group.product.b.kind), own_bytes_(0x40 + thread % 4 * 0x11) {
     const unsigned run = thread % 4;
 #pragma unroll
     for (unsigned i = 0; i < 2; ++i) {
       // The junk past the last row could look strained.
       const unsigned row = min(OwnedRows(thread).row(i), static_cast<unsigned>(tile.weights.count - 1));
-      code_places_[i] = ptx::opaque(code_place<kRowBytes>(slot_row(tile.gate(), row), run * kRowBytes / 4));
+      code_places_[i] = ptx::opaque(
+          code_place<kRowBytes, swizzles_weights(S)>(slot_row(tile.gate(), row), kOrdered ? 0 : run * kRowBytes / 4));
       scale_places_[i] = ptx::opaque(kTileRows * kRowBytes + scale_place<4 * kScaleBytes>(row, run * kScaleBytes));
     }
     const Matrix& b = tile.group.product.b;
@@ -52,7 +62,14 @@ class WeightRuns {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const ptx::Shared from = slot + code_places_[i];
-      if constexpr (kBits == 4) {
+      if constexpr (kOrdered) {
+#pragma unroll
+        for (int run = 0; run < 4; ++run) {
+          const uint4 all = ptx::load_shared_16(slot + (code_places_[i] ^ run * 16));
+          codes_[i][run] =
+              __byte_perm(ptx::permute(all.x, all.y, own_bytes_), ptx::permute(all.z, all.w, own_bytes_), 0x5410);
+        }
+      } else if constexpr (kBits == 4) {
         codes_[i] = bits_as<Codes<4>>(ptx::load_shared_16(from));
       } else if constexpr (kBits == 6) {
         codes_[i] = bits_as<Codes<6>>(
@@ -67,6 +84,7 @@ class WeightRuns {
   /// Past the end of K, codes are zeros, but scales are junk that may be NaN.
   __device__ __forceinline__ void take_scales(int stage) {
     std::uint32_t mask = 0;
+    std::uint32_t largest = 0;
 #pragma unroll
     for (int j = 0; j < kScaleBytes; ++j) mask = stage < scale_ends_[j] ? (0x100U << 8 * j) - 1 : mask;
 #pragma unroll
@@ -74,7 +92,9 @@ class WeightRuns {
       const std::uint32_t bytes = (bytes_[i] & mask) | (Decoder::kBlank & ~mask);
       scales_[i] = Decoder::scale(bytes);
       if constexpr (Decoder::kHasLimits) strain_ = max(strain_, Decoder::strain(codes_[i], bytes));
+      largest = max(largest, bytes);
     }
+    if constexpr (Placing<Decoder>) folds_ = __all_sync(~0U, largest <= kFoldable) != 0;
   }
 
   /// Eight codes of each row are the operands of two wgmma.
@@ -82,13 +102,27 @@ class WeightRuns {
     Operands operands;
 #pragma unroll
     for (int eighth = 0; eighth < 4; ++eighth) {
-      const uint4 upper = decoder_.decode(codes_[0], scales_[0], eighth);
-      const uint4 lower = decoder_.decode(codes_[1], scales_[1], eighth);
+      const uint4 upper = decode(0, eighth);
+      const uint4 lower = decode(1, eighth);
       operands[2 * eighth] = {upper.x, lower.x, upper.y, lower.y};
       operands[2 * eighth + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
     wgmma::pin(operands);
     return operands;
+  }
+
+  /// Applies the scales that `decode` has left out. It branches, so what can overlap with decoding comes before it.
+  __device__ __forceinline__ void complete(Operands& operands) const {
+    if constexpr (Placing<Decoder>) {
+      if (folds_) return;
+#pragma unroll
+      for (int step = 0; step < kStageK / 16; ++step) {
+        const uint4 upper = times(operands[step], of_eighth(scales_[0], step / 2));
+        const uint4 lower = times(operands[step], of_eighth(scales_[1], step / 2));
+        operands[step] = {upper.x, lower.y, upper.z, lower.w};
+      }
+      wgmma::pin(operands);
+    }
   }
 
   /// At least kTooLarge if a weight may have been decoded wrongly.
@@ -99,7 +133,28 @@ class WeightRuns {
   static constexpr int kRowBytes = kStageK * kBits / 8;
   static constexpr int kScaleBytes = Decoder::kScaleBytes;
 
+  /// From the lane that has read it.
+  [[nodiscard]] __device__ static Decoder::Scale of_eighth(Decoder::Scale own, int eighth) {
+    if constexpr (kOrdered) return __shfl_sync(~0U, own, eighth, 4);
+    return own;
+  }
+
+  /// Scales that do not fold are left out.
+  [[nodiscard]] __device__ __forceinline__ uint4 decode(int row, int eighth) const {
+    if constexpr (Placing<Decoder>) {
+      const auto factor = __hmul2(folds_ ? scales_[row] : bf16_power(0), decoder_.unplace());
+      return times(kOrdered ? place_e2m1_bytes(codes_[row][eighth]) : decoder_.place(codes_[row], eighth),
+                   of_eighth(factor, eighth));
+    } else if constexpr (kOrdered) {
+      return Decoder::decode_bytes(codes_[row][eighth], of_eighth(scales_[row], eighth));
+    } else {
+      return decoder_.decode(codes_[row], scales_[row], eighth);
+    }
+  }
+
   Decoder decoder_;
+  unsigned own_bytes_;  ///< Selects the thread's byte from each of two words.
+  bool folds_ = false;
   std::array<unsigned, 2> code_places_;
   std::array<unsigned, 2> scale_places_;
   std::array<int, 2> scale_ends_{};  ///< For each scale of a run: how many of the tile's stages have it.

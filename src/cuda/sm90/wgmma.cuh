@@ -27,7 +27,8 @@ __device__ __forceinline__ std::uint64_t advance(std::uint64_t descriptor, int b
 inline constexpr int kWidest = 192;
 
 /// d[64 x N] += a[64 x 32 bytes] * transpose(b[N x 32 bytes]), in FP32. A thread holds N / 2 sums.
-/// `f16` and `bf16` take a from registers. `e4m3<Adds>` takes it from shared memory, and with Adds = 0 overwrites d.
+/// `f16`, `bf16`, `e4m3` and `e4m3_anew`, which overwrites d, take a from registers. `e4m3<Adds>` takes it from shared
+/// memory, and with Adds = 0 overwrites d.
 template <int N>
 struct Instruction;
 
