@@ -103,7 +103,13 @@ def _humming(case: Case, a: Operands, b: Operands) -> Contender:
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"} if nvfp4 else {"quant_method": "mxfp4"}
         inputs = {"dtype": "float8e4m3"} if scaling else None
         layer = HummingLayer(
-            case.n, case.k, config, input_config=inputs, num_experts=experts, torch_dtype=torch.bfloat16
+            case.n,
+            case.k,
+            config,
+            input_config=inputs,
+            pad_n_to_multiple=128,
+            num_experts=experts,
+            torch_dtype=torch.bfloat16,
         )
         layer.to(out.device)
         layer.weight.copy_(torch.stack([q.data for q in b]).view_as(layer.weight))
