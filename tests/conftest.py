@@ -61,6 +61,13 @@ def gpu(request):
 
 
 @pytest.fixture
+def hopper(gpu):
+    if gpu.backend != "sm90":
+        pytest.skip("only sm90 has the wide kernel, and converts tokens inside the narrow one")
+    return gpu
+
+
+@pytest.fixture
 def on(target, monkeypatch):
     """`target`, with its back end forced on `gemm`: for calls that have no keyword for it."""
     monkeypatch.setattr(bs, "gemm", partial(bs.gemm, backend=target.backend))

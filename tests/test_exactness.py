@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale._reference import E4M3, ELEMENTS
+from blockscale._reference import E4M3, ELEMENTS, error_ratio
 from kinds import KINDS, MX_KINDS, PAIRS
 from support import DTYPES, LAYOUTS, ONE_SCALE, assert_same_values, each, exact_product, replace_arrays
 
@@ -113,6 +113,13 @@ def test_a_few_rows_of_extreme_scales(target, kind, extreme, balance, shape):
     terms = {"bias": target.floats(rng.normal(size=n)), "row_scale": target.floats(rng.normal(size=m))}
     target.verify(balanced("bfloat16", m), b, "bfloat16", alpha=3, **terms)
     target.verify(with_extremes(m), balanced("mxfp4", n))
+
+
+def test_fp8_by_mxfp4_keeps_fp32_sums_where_it_is_not_folded(target, shape):
+    # Against plain values the bound is that of FP32 sums, and not the wider one of this pair of formats.
+    a, b = target.pair(("fp8", "mxfp4"), shape)
+    for c in (target.product(a, b), target.product(a, bs.prepare(b), batch_invariant=True)):
+        assert error_ratio(c, bs.dequantize(a), b) <= 1
 
 
 @each("kinds", PAIRS)

@@ -72,10 +72,8 @@ def test_an_extreme_block_is_seen_by_every_tile(place, spans, held):
     assert error_ratio(c, bs.quantize(x, "mxfp8"), b) <= 1
 
 
-def test_these_shapes_reach_the_ways_they_are_named_for(gpu):
-    if gpu.backend != "sm90":
-        pytest.skip("only sm90 converts tokens inside the product's kernel")
-    x, b = gpu.pair(("bfloat16", "mxfp8"), HELD["pair"])
+def test_these_shapes_reach_the_ways_they_are_named_for(hopper):
+    x, b = hopper.pair(("bfloat16", "mxfp8"), HELD["pair"])
     assert "stage by stage" in bs.explain_gemm(x, b, quantize_a="mxfp8")
     assert "into shared memory" in bs.explain_gemm(in_spans(x, 2), b, quantize_a="mxfp8", spans=True)
-    assert "into shared memory" in bs.explain_gemm(*gpu.pair(("mxfp6_e2m3", "nvfp4"), (9, 70, 960)))
+    assert "into shared memory" in bs.explain_gemm(*hopper.pair(("mxfp6_e2m3", "nvfp4"), (9, 70, 960)))

@@ -1,7 +1,6 @@
 """FP8 activations meet MXFP4 weights on the FP8 tensor cores, which must lose no weight whatever its scale."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,16 +8,15 @@ import torch
 
 import blockscale as bs
 from blockscale._reference import error_ratio
+from experts import Routing
 from kinds import KINDS
-from support import LAYOUTS, assert_same_bits, assert_same_values, exact_product, replace_arrays
+from support import LAYOUTS, assert_same_bits, assert_same_values, exact_product
 
 pytestmark = pytest.mark.parametrize("a_kind", ["fp8", "fp8_rows"])
 
 
-def test_which_weights_are_folded(gpu, a_kind):
-    if gpu.backend != "sm90":
-        pytest.skip("only sm90 folds scales")
-    a, b = gpu.pair((a_kind, "mxfp4"), (40, 64, 64))
+def test_which_weights_are_folded(hopper, a_kind):
+    a, b = hopper.pair((a_kind, "mxfp4"), (40, 64, 64))
     assert "folded into FP8" in bs.explain_gemm(a, bs.prepare(b))
     for plan in (bs.explain_gemm(a, b), bs.explain_gemm(a, bs.prepare(b), batch_invariant=True)):
         assert ("folded into FP8" in plan) == (a_kind != "fp8")
@@ -85,10 +83,5 @@ def test_a_quantized_result_has_the_bits_of_two_steps(gpu, a_kind, m):
 
 
 def test_experts(place, a_kind):
-    rng, ends = np.random.default_rng(0), [3, 3, 140, 411]
-    a, b = place.operand(rng, a_kind, ends[-1], 288), place.operand(rng, "mxfp4", len(ends), 200, 288)
-    out = place.poisoned(ends[-1], 200)
-    bs.moe_gemm(a, bs.prepare(b), offsets=place.put(np.array(ends, np.int32)), out=out, backend=place.backend)
-    for expert, (first, end) in enumerate(pairwise([0, *ends])):
-        rows = replace_arrays(a, lambda array, first=first, end=end: array[first:end])
-        assert error_ratio(out[first:end], rows, replace_arrays(b, lambda array, e=expert: array[e])) <= 1
+    routing = Routing(place, "offsets", [3, 0, 137, 271])
+    routing.verify(*routing.operands((a_kind, "mxfp4"), 200, 288), prepare=True)

@@ -15,13 +15,6 @@ def is_ordered(a, b, **options):
     return "in the order of K" in bs.explain_gemm(a, b, **options)
 
 
-@pytest.fixture
-def hopper(gpu):
-    if gpu.backend != "sm90":
-        pytest.skip("only sm90 has the wide kernel")
-    return gpu
-
-
 @pytest.mark.parametrize("m", range(20, 257, 32))
 def test_each_weight_comes_out_exactly_at_each_width(hopper, kind, m):
     rng, n, k = np.random.default_rng(m), 150, 288

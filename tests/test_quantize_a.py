@@ -252,12 +252,10 @@ def test_the_plan_shows_a_first_step(place):
 
 
 @pytest.mark.parametrize("m", [1, 8, 16])
-def test_mxfp8_for_few_rows_is_one_launch(gpu, m):
-    if gpu.backend != "sm90":
-        pytest.skip("only sm90 quantizes inside the product's kernel")
+def test_mxfp8_for_few_rows_is_one_launch(hopper, m):
     rng = np.random.default_rng(0)
-    x, b = gpu.operand(rng, "bfloat16", 4, m, 1024), bs.prepare(gpu.operand(rng, "mxfp8", 4, 256, 1024))
-    options = {"quantize_a": "mxfp8", "inverse_rope": random_rope(gpu, rng, m, 64, 512), "out_format": "mxfp8"}
+    x, b = hopper.operand(rng, "bfloat16", 4, m, 1024), bs.prepare(hopper.operand(rng, "mxfp8", 4, 256, 1024))
+    options = {"quantize_a": "mxfp8", "inverse_rope": random_rope(hopper, rng, m, 64, 512), "out_format": "mxfp8"}
     out = bs.gemm(x, b, **options)
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     with torch.cuda.graph(graph):
