@@ -72,6 +72,14 @@ def test_over_a_thousand_experts(place, kinds, mode, most):
     routing.verify(*routing.operands(kinds, 24, 32))
 
 
+@pytest.mark.parametrize("busy", [0.05, 0.9])
+@each("kinds", [("bfloat16", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8_rows", "fp8_block")])
+def test_the_last_experts_of_many_rounds_have_finer_blocks(gpu, kinds, mode, busy):
+    rng = np.random.default_rng(0)
+    routing = Routing(gpu, mode, (rng.integers(1, 12, 400) * (rng.random(400) < busy)).tolist())
+    routing.verify(*routing.operands(kinds, 139, 1568 if kinds[1] == "nvfp4" else 800), "bfloat16", expected_m=4)
+
+
 @each("kinds", [("bfloat16", "nvfp4"), ("fp8_rows", "fp8_block")])
 def test_more_tiles_than_one_launch_lists(gpu, kinds):
     rows = 5000 if kinds[0] == "bfloat16" else 40_000

@@ -57,6 +57,12 @@ def test_any_number_of_tokens_and_slots(place, tokens, top_k, experts):
     assert_same_bits(layer(x, ids.int(), weights), layer.verify(x, ids, weights))
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss"])
+def test_a_few_tokens_for_many_experts(gpu, activation):
+    layer = Layer.random(gpu, "nvfp4", 300, 1568, 96, "interleaved", activation=activation)
+    layer.verify(*layer.tokens(60, 6), prepare=True)
+
+
 def test_one_expert_takes_every_slot(place):
     layer = Layer.random(place, "nvfp4", 24, 1168, 16)
     x, ids, weights = layer.tokens(100, 3)

@@ -61,7 +61,7 @@ void combine_slots(const SlotCombine& combine) {
     with_dtype(combine.weights.dtype, [&]<class Weight>(Weight) {
       parallel_for(combine.out.shape.rows, [&](std::int64_t token) {
         for (int col = 0; col < combine.out.shape.cols; col += SlotCombine::kWidth) {
-          combine.write_piece<Result, Weight, 1>(token, col);
+          combine.write_piece<Result, Weight, 1>(token, col, [] {});
         }
       });
     });

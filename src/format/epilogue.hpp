@@ -39,9 +39,9 @@ struct Epilogue {
   Requantizer requantizer = {};
 
   [[nodiscard]] BLOCKSCALE_INLINE ColumnTerms column(std::int64_t n) const {
-    return {alpha[0] * b_scale[gate.row_of_b(n)], bias[gate.row_of_b(n)]};
+    return {alpha.factor(0) * b_scale.factor(gate.row_of_b(n)), bias[gate.row_of_b(n)]};
   }
-  [[nodiscard]] BLOCKSCALE_INLINE RowTerms row(std::int64_t m) const { return {a_scale[m], row_scale[m]}; }
+  [[nodiscard]] BLOCKSCALE_INLINE RowTerms row(std::int64_t m) const { return {a_scale.factor(m), row_scale[m]}; }
 
   /// Leaves out the first rows, a multiple of 128 if the output has interleaved scales.
   void skip_rows(std::int64_t rows) {

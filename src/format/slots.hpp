@@ -48,8 +48,9 @@ struct SlotCombine {
   DenseOutput out;
 
   /// Writes the piece that starts at a column. It asks for `Depth` slots' results before it uses any.
-  template <class Result, class Weight, int Depth>
-  BLOCKSCALE_INLINE void write_piece(std::int64_t token, int col) const {
+  /// It reads no result, and writes nothing, until it has called `await`.
+  template <class Result, class Weight, int Depth, class Await>
+  BLOCKSCALE_INLINE void write_piece(std::int64_t token, int col, Await await) const {
     struct alignas(kWidth * sizeof(typename Result::Bits)) Piece {
       std::array<typename Result::Bits, kWidth> bits;
     };
@@ -57,7 +58,7 @@ struct SlotCombine {
     const auto* const own_weights = row_of<const typename Weight::Bits>(weights, token);
     const auto* const column = static_cast<const Result::Bits*>(results) + col;
     std::array<float, kWidth> sums{};
-    for (int first = 0; first < top_k; first += Depth) {
+    for (int first = 0; first < std::max(top_k, 1); first += Depth) {
       std::array<std::int32_t, Depth> found;
       std::array<typename Weight::Bits, Depth> factors{};
       std::array<Piece, Depth> pieces{};
@@ -66,6 +67,7 @@ struct SlotCombine {
         found[j] = first + j < top_k ? own_rows[first + j] : kNoRow;
         if (first + j < top_k) factors[j] = own_weights[first + j];
       }
+      await();
 #pragma unroll
       for (int j = 0; j < Depth; ++j) {
         if (found[j] != kNoRow) pieces[j] = *reinterpret_cast<const Piece*>(column + found[j] * out.shape.cols);

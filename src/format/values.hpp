@@ -17,6 +17,11 @@ struct Values {
     return dtype == DType::float32 ? item<float>(index) : widen(item<std::uint16_t>(index));
   }
 
+  /// The same for those that are always FP32.
+  [[nodiscard]] BLOCKSCALE_INLINE float factor(std::int64_t index) const {
+    return data == nullptr ? constant : item<float>(index);
+  }
+
   template <class Stored>
   [[nodiscard]] BLOCKSCALE_INLINE Stored item(std::int64_t index) const {
     return static_cast<const Stored*>(data)[index * stride];

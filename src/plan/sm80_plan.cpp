@@ -94,6 +94,12 @@ Block block_of(const RoutedProduct& routed, Kernel kernel, int expected_rows, co
   });
   // Each block first looks for its strip. With more and smaller ones, others stream meanwhile.
   best.warps = std::max(kNarrowWarps / 2, best.warps_a_tile);
+  const int at_once = hardware.multiprocessors * kResidentBlocks * kNarrowWarps / best.warps;
+  if (std::int64_t{strips} * best.bands(routed.product.b.rows) <= at_once) return best;
+  constexpr int kFewestStages = 3;
+  const int most = std::min(best.warps, stage_count(routed.product.b.cols) / kFewestStages);
+  best.tail.blocks = at_once / 3;
+  while (best.warps_a_tile << (best.tail.shift + 1) <= most) ++best.tail.shift;
   return best;
 }
 

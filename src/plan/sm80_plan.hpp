@@ -31,6 +31,15 @@ constexpr int shared_bytes(Scheme scheme, int tokens, int warps) {
   return tokens * std::max(slots * kStageK * (is_fp8_pair(scheme) ? 1 : 2), warps * kPartStride * 4);
 }
 
+/// The last blocks of experts run while the GPU empties. So that they end sooner, each is replaced by `1 << shift`, in
+/// which as many times the warps share a tile.
+struct Tail {
+  std::uint32_t blocks = 0;
+  int shift = 0;
+
+  [[nodiscard]] constexpr std::uint32_t added() const { return (blocks << shift) - blocks; }
+};
+
 /// What each block of a launch has.
 struct Block {
   int tokens;        ///< 8, 16 or kTiledTokens.
@@ -38,6 +47,7 @@ struct Block {
   int warps = most_warps(tokens);
   int cluster = 1;  ///< The blocks that hold their tiles' tokens between them: a power of two, up to warps_a_tile.
   std::int64_t lines = 0;  ///< The most lines of tokens that one of those needs.
+  Tail tail = {};
 
   /// The blocks for each strip of tokens.
   [[nodiscard]] constexpr int bands(int weight_rows) const {

@@ -41,9 +41,9 @@ __device__ __forceinline__ Tile tile_of_experts(const Params& params, unsigned i
   const Tiling& tiling = params.plan.tilings[0];
   const Product& product = params.groups[0].product;
   const unsigned strip = tiling.order.by_b_parts.divide(index);
-  ExpertRows found{};
-  if (index < params.plan.routed_tiles) find_strip(params.experts, product.a.rows, tiling.tokens, strip, found);
-  const auto [expert, tokens] = found.spread();
+  const auto [expert, tokens] = index < params.plan.routed_tiles
+                                    ? find_strip(params.experts, product.a.rows, tiling.tokens, strip)
+                                    : ExpertRows{};
   return {0, expert, tokens,       rows_of_part(index - strip * tiling.order.b_parts, kTileRows, product.b.rows),
           0, 0,      tiling.stages};
 }

@@ -181,6 +181,7 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (expert >= experts.count) return;
+  if (experts.sources != nullptr) ptx::prefetch_near(experts.sources + covered * kOctet);
   const Rows last = experts.rows_of(experts.masked ? expert : experts.count - 1, source.a.rows);
   const int rows = last.first + last.count;
   const unsigned step = params.covered_octets;

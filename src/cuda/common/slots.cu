@@ -93,15 +93,17 @@ struct CombineParams {
   Divisor by_blocks_across;
 };
 
-/// A thread has one piece of a token.
+/// A thread has one piece of a token. A product lets this kernel start only once the sort has ended.
 template <class Result, class Weight, int Depth>
 __global__ __launch_bounds__(kCombineThreads, 1) void combine_pieces(const __grid_constant__ CombineParams params) {
   const std::uint32_t token = params.by_blocks_across.divide(blockIdx.x);
   const std::uint32_t piece = (blockIdx.x - token * params.blocks_across) * kCombineThreads + threadIdx.x;
   const auto col = static_cast<int>(piece * SlotCombine::kWidth);
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  if (col < params.combine.out.shape.cols) params.combine.write_piece<Result, Weight, Depth>(token, col);
+  if (col >= params.combine.out.shape.cols) return;
+  params.combine.write_piece<Result, Weight, Depth>(token, col, [] {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+  });
 }
 
 template <class Id>

@@ -8,44 +8,63 @@ namespace blockscale::cuda {
 struct ExpertRows {
   int expert;
   Rows rows;
-
-  /// Gives a warp's lanes what one has found, where the others have zeros. The compiler then knows that it is uniform.
-  [[nodiscard]] __device__ __forceinline__ ExpertRows spread() const {
-    const auto largest = [](int value) { return __reduce_max_sync(~0U, value); };
-    return {largest(expert), {largest(rows.first), largest(rows.count)}};
-  }
 };
 
-/// The experts' rows are cut into strips of `tokens`. A warp finds one of those, a lane taking some adjacent experts.
-/// Only that lane sets `found`, and none if there are fewer.
-__device__ __forceinline__ void find_strip(const Experts& experts, int all_rows, int tokens, unsigned strip,
-                                           ExpertRows& found) {
-  const int lane = static_cast<int>(threadIdx.x % 32);
-  const int each = ceil_div(experts.count, 32);
-  const auto rows_of = [&](int i) {
-    const Rows rows = experts.rows_of(min(lane * each + i, experts.count - 1), all_rows);
-    return Rows{rows.first, lane * each + i < experts.count ? rows.count : 0};
-  };
-  const auto strips_of = [&](Rows rows) { return (static_cast<unsigned>(rows.count) + tokens - 1) / tokens; };
+// The experts' rows are cut into strips of `tokens`. A whole warp calls these, and the compiler knows their results to
+// be uniform.
+
+__device__ __forceinline__ unsigned strips_of(Rows rows, int tokens) {
+  return (static_cast<unsigned>(rows.count) + tokens - 1) / tokens;
+}
+
+/// Past the last expert there are none.
+__device__ __forceinline__ Rows rows_or_none(const Experts& experts, int expert, int all_rows) {
+  const Rows rows = experts.rows_of(min(expert, experts.count - 1), all_rows);
+  return {rows.first, expert < experts.count ? rows.count : 0};
+}
+
+inline constexpr int kExpertsAtOnce = 128;
+
+__device__ __forceinline__ unsigned count_strips(const Experts& experts, int all_rows, int tokens) {
   unsigned own = 0;
-#pragma unroll 4
-  for (int i = 0; i < each; ++i) own += strips_of(rows_of(i));
-  unsigned end = own;
+#pragma unroll 1
+  for (int first = 0; first < experts.count; first += kExpertsAtOnce) {
+#pragma unroll
+    for (int i = 0; i < kExpertsAtOnce; i += 32)
+      own += strips_of(rows_or_none(experts, first + i + static_cast<int>(threadIdx.x % 32), all_rows), tokens);
+  }
+  return __reduce_add_sync(~0U, own);
+}
+
+/// It has no rows if there are fewer strips.
+__device__ __forceinline__ ExpertRows find_strip(const Experts& experts, int all_rows, int tokens, unsigned strip) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  // First the 32 experts that have it, one for each lane.
+  ExpertRows own{-1, {}};
+#pragma unroll 1
+  for (int first = 0; first < experts.count && own.expert < 0; first += kExpertsAtOnce) {
+#pragma unroll
+    for (int i = 0; i < kExpertsAtOnce; i += 32) {
+      const int expert = first + i + lane;
+      const Rows rows = rows_or_none(experts, expert, all_rows);
+      const unsigned strips = __reduce_add_sync(~0U, strips_of(rows, tokens));
+      if (own.expert < 0 && strip < strips) own = {expert, rows};
+      if (own.expert < 0) strip -= strips;
+    }
+  }
+  const unsigned count = strips_of(own.rows, tokens);
+  unsigned end = count;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const unsigned before = __shfl_up_sync(~0U, end, distance);
     if (lane >= distance) end += before;
   }
-  unsigned left = strip - (end - own);
-#pragma unroll 4
-  for (int i = 0; i < each; ++i) {
-    const Rows rows = rows_of(i);
-    if (left < strips_of(rows)) {
-      const int skipped = static_cast<int>(left) * tokens;
-      found = {lane * each + i, {rows.first + skipped, min(rows.count - skipped, tokens)}};
-    }
-    left -= strips_of(rows);
-  }
+  const unsigned index = strip - (end - count);
+  const int owner = __ffs(static_cast<int>(__ballot_sync(~0U, index < count))) - 1;
+  const auto from_owner = [&](int value) { return __reduce_max_sync(~0U, lane == owner ? value : 0); };
+  const auto skipped = static_cast<int>(lane == owner ? index * tokens : 0);
+  return {from_owner(own.expert),
+          {from_owner(own.rows.first + skipped), from_owner(min(own.rows.count - skipped, tokens))}};
 }
 
 }  // namespace blockscale::cuda

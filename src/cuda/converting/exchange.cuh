@@ -31,8 +31,8 @@ class Exchange {
   }
 
   template <int Tokens>
-  [[nodiscard]] __device__ WarpTile summed_tile(const Params& params) const {
-    return WarpTile::of<Tokens>(params, work_, work_.band - rank_ + block_, warp_);
+  [[nodiscard]] __device__ WarpTile summed_tile() const {
+    return WarpTile::of<Tokens>(work_, work_.band - rank_ + block_, warp_);
   }
 
   /// All threads of the cluster call it. It leaves the sums in that warp's part, over the tokens, and returns the

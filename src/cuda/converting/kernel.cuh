@@ -58,10 +58,10 @@ __global__ __launch_bounds__(32 * kNarrowWarps,
   extern __shared__ __align__(256) float shared_memory[];
   __shared__ Exchange::Memory exchanged;
   const Work work = work_of_groups<Tokens>(params);
-  const auto stored_tile = [&] { return WarpTile::of<Tokens>(params, work, work.band, own_warp()); };
+  const auto stored_tile = [&] { return WarpTile::of<Tokens>(work, work.band, own_warp()); };
   const auto exchange = [&] { return Exchange(kHolds ? params.cluster_shift : 0, work, exchanged); };
   exchange().start();
-  const WarpTile tile = exchange().template summed_tile<Tokens>(params);
+  const WarpTile tile = exchange().template summed_tile<Tokens>();
   Stream<S, false, kOctets> stream(params, work, tile.weights.first);
   if (DecoderOf<S>::kBits < 8) stream.prefetch(tile.share.index);
   prefetch_terms(params, work, stored_tile());
@@ -73,7 +73,7 @@ __global__ __launch_bounds__(32 * kNarrowWarps,
     doubt = sum_rounded(params, work, tile, ptx::shared_address(shared_memory), stream);
   }
 
-  const TileStore store(params, work, stored_tile());
+  TileStore<Tokens> store(params, work, stored_tile());
   doubt = exchange().template deliver<kOctets>({shared_memory, Tokens}, stream.sums,
                                                doubt | (stream.is_strained() ? kStrained : 0));
   store.finish(

@@ -20,7 +20,7 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   const Work work = routed ? work_of_experts<Tokens>(params) : work_of_groups<Tokens>(params);
   if (work.tokens.count == 0) return;
   const int warp = own_warp();
-  const auto tile = WarpTile::of<Tokens>(params, work, work.band, warp);
+  const auto tile = WarpTile::of<Tokens>(work, work.band, warp);
   const TokenSlots<plan::is_fp8_pair(S) ? 8 : 16, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
   Stream<S, Splits, kOctets> stream(params, work, tile.weights.first);
   stream.prefetch(tile.share.index);
@@ -37,7 +37,7 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   if (Tokens == kTiledTokens || tile.weights.count > 0) stream.run(tile.share.index, stages, tile.share.count, tokens);
   ptx::allow_next_kernel();
 
-  const TileStore store(params, work, tile);
+  TileStore<Tokens> store(params, work, tile);
   const Parts parts = Parts::of<Tokens>(work, shared_memory, warp, tile.share);
   // It also waits until all warps are done with their tokens.
   const bool strained = __syncthreads_or(stream.is_strained() || unfit != 0) != 0;

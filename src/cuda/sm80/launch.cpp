@@ -106,7 +106,9 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.sizes_are_early = plan.routed.sizes_are_early || plan.route.expands;
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.token_step = plan.route.expands ? params.expanded_rows_apart * group.token_stride : experts.a.codes;
-  run(params, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts, stream);
+  params.tail = block.tail;
+  run(params, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts + block.tail.added(),
+      stream);
 }
 
 }  // namespace blockscale::cuda::sm80

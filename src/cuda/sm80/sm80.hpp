@@ -33,7 +33,9 @@ struct Params {
   std::int64_t token_step = 0;        ///< From one expert's tokens to the next one's.
   Experts experts = Experts::none();  ///< If there are any, they share the first group, whose order has their bands.
   std::int32_t expanded_rows_apart = 0;
+  Tail tail;
   bool sizes_are_early = false;
+  std::uint32_t zero = 0;  ///< That the compiler does not know of.
   QuantizingInput quantizing;
   std::array<GroupParams, plan::kMaxGroups> groups;
 };

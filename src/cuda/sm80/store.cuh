@@ -77,24 +77,45 @@ __device__ __forceinline__ void prefetch_terms(const Params& params, const Work&
   __syncwarp();
 }
 
+/// The epilogue's inputs: those of a lane's weight row, and of every 32nd token from the lane's.
+template <int Tokens>
+struct LaneTerms {
+  ColumnTerms column;
+  std::array<RowTerms, ceil_div(Tokens, 32)> rows;
+
+  __device__ __forceinline__ LaneTerms(const Params& params, const Work& work, const WarpTile& tile) {
+    const Epilogue epilogue = epilogue_of(params, work);
+    const auto lane = static_cast<int>(threadIdx.x % 32);
+    column = epilogue.column(min(tile.weights.first + lane, work.group.product.b.rows - 1));
+#pragma unroll
+    for (int i = 0; i < ceil_div(Tokens, 32); ++i)
+      rows[i] = epilogue.row(work.tokens.first + min(32 * i + lane, work.tokens.count - 1));
+  }
+
+  /// A whole warp calls it.
+  [[nodiscard]] __device__ RowTerms row(int token) const {
+    const RowTerms own = token < 32 ? rows.front() : rows.back();
+    return {__shfl_sync(~0U, own.factor, token), __shfl_sync(~0U, own.scale, token)};
+  }
+};
+
 /// A warp's part in storing a tile.
+template <int Tokens>
 class TileStore {
  public:
   const WarpTile tile;
 
   __device__ TileStore(const Params& params, const Work& work, const WarpTile& own)
-      : tile(own),
-        params_(params),
-        work_(work),
-        column_(epilogue_of(params, work).column(min(tile.weights.first + lane(), work.group.product.b.rows - 1))) {}
+      : tile(own), params_(params), work_(work), terms_(params, work, own) {}
 
   /// If it `repairs`, sums are first computed again where BF16 could not hold a weight, or a token that
   /// is_unfit(token). Then value_of(a, row, column) gives the tokens' values.
   template <class IsUnfit, class ValueOf>
-  __device__ __forceinline__ void finish(Parts parts, bool repairs, IsUnfit is_unfit, ValueOf value_of) const {
+  __device__ __forceinline__ void finish(Parts parts, bool repairs, IsUnfit is_unfit, ValueOf value_of) {
     if (repairs) [[unlikely]] {
       repair(parts, is_unfit, value_of);
       parts = {parts.first, parts.tokens};
+      terms_ = {params_, work_, tile};  // or they would be spilled, on the common way too
     }
     if (work_.group.product.epilogue.ending == Ending::plain) [[likely]] {
       plain(epilogue_of(params_, work_), parts);
@@ -121,11 +142,16 @@ class TileStore {
 
   __device__ __forceinline__ void plain(const Epilogue& epilogue, const Parts& parts) const {
     const Rows tokens = work_.tokens;
+    with_dtype(epilogue.dtype, [&]<class Out>(Out) {
+      auto* to = static_cast<Out::Bits*>(epilogue.out) + (tokens.first + tile.share.index) * epilogue.stride +
+                 tile.weights.first + lane();
+      const std::int64_t step = tile.share.count * epilogue.stride;
 #pragma unroll 1
-    for (int t = tile.share.index; t < tokens.count && lane() < tile.weights.count; t += tile.share.count) {
-      const RowTerms row = epilogue.row(tokens.first + t);
-      epilogue.store(tokens.first + t, tile.weights.first + lane(), parts.total(t), column_, row);
-    }
+      for (int t = tile.share.index; t < tokens.count; t += tile.share.count, to += step) {
+        const auto result = epilogue.finish<Out>(parts.total(t), terms_.column, terms_.row(t));
+        if (lane() < tile.weights.count) *to = result;
+      }
+    });
   }
 
   /// For the other endings. The finished results replace the sums, and then each lane takes a run of them.
@@ -134,8 +160,7 @@ class TileStore {
     const Share share = tile.share;
 #pragma unroll 1
     for (int t = share.index; t < tokens.count; t += share.count) {
-      const RowTerms row = epilogue.row(tokens.first + t);
-      const std::uint16_t result = finish_16(epilogue, parts.total(t), column_, row);
+      const std::uint16_t result = finish_16(epilogue, parts.total(t), terms_.column, terms_.row(t));
       __syncwarp();
       reinterpret_cast<std::uint16_t*>(parts.row(0, t))[lane()] = result;
     }
@@ -154,7 +179,7 @@ class TileStore {
 
   const Params& params_;
   const Work& work_;
-  ColumnTerms column_;  ///< Of the lane's weight row.
+  LaneTerms<Tokens> terms_;
 };
 
 }  // namespace blockscale::cuda::sm80

@@ -38,6 +38,7 @@ class Stream {
         b_(work.group.product.b),
         token_rows_(work.tokens),
         token_scales_(part_of(a_, params.experts.a, work.expert).scales),
+        zero_(params.zero),
         aligned_(!kTiled || work.group.aligned_weights),
         decoder_(b_.kind) {
     const auto lane = static_cast<int>(threadIdx.x % 32);
@@ -80,28 +81,46 @@ class Stream {
     if (first >= end) return;
     tokens.fetch(first);
     TokenScales token_scales = load_token_scales(first);
-    std::array<Batch, kBatches> batches;
+    std::array<Batch, 2> batches;
 #pragma unroll
     for (int i = 0; i < kBatches; ++i) batches[i] = load(first, i * kBatch);
-#pragma unroll 1
-    for (int next = first + step; next < end + step; next += step) {
+    int next = first;
+    const auto begin_stage = [&]() BLOCKSCALE_INLINE_LAMBDA {
+      next += step;
       tokens.advance();
       if (next + kLead * step > end) ptx::allow_next_kernel();
-      const TokenScales current_scales = token_scales;
+      const TokenScales current = token_scales;
       if (next < end) {
         tokens.fetch(next);
         token_scales = load_token_scales(next);
       }
       tokens.prepare();
+      return current;
+    };
+    const auto add_whole = [&](const Batch current, Batch& following) BLOCKSCALE_INLINE_LAMBDA {
+      const TokenScales scales = begin_stage();
+      // All loads share one scoreboard, so the wait for the current ones must come before the next are made.
+      if (next + static_cast<int>(current.codes[0][0] & zero_) < end) following = load(next, 0);
+      add(current, tokens, scales, 0);
+    };
+#pragma unroll 1
+    do {
+      if constexpr (kBatches == 2) {
+        const TokenScales scales = begin_stage();
 #pragma unroll
-      for (int i = 0; i < kBatches; ++i) {
-        const Batch current = batches[i];
-        if (kBatches == 1 && next < end) batches[i] = load(next, i * kBatch);
-        add(current, tokens, current_scales, i * kBatch);
-        if (kBatches > 1 && next < end) batches[i] = load(next, i * kBatch);
-        if (kKeepsBatchesApart) __syncwarp();
+        for (int i = 0; i < kBatches; ++i) {
+          add(batches[i], tokens, scales, i * kBatch);
+          if (next < end) batches[i] = load(next, i * kBatch);
+          if (kKeepsBatchesApart) __syncwarp();
+        }
+      } else if constexpr (kTiled || Tokens::kDecoded) {  // their code would outgrow the cache if it were there twice
+        add_whole(batches[0], batches[0]);
+      } else {  // taking turns spares the copy
+        add_whole(batches[0], batches[1]);
+        if (next >= end) return;
+        add_whole(batches[1], batches[0]);
       }
-    }
+    } while (next < end);
   }
 
   /// Whether a weight may have been decoded wrongly.
@@ -276,6 +295,7 @@ class Stream {
   const Matrix& b_;
   Rows token_rows_;
   const std::uint8_t* token_scales_;
+  const std::uint32_t& zero_;
   bool aligned_;
   Decoder decoder_;
   unsigned last_stage_;  ///< That has the lane's run.

@@ -11,6 +11,7 @@ struct Work {
   const GroupParams& group;
   unsigned group_index;
   unsigned band;  ///< Of weight rows.
+  int share_shift;
   int expert;
   Rows tokens;
   const std::uint8_t* values;  ///< Of the first token.
@@ -37,6 +38,7 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
   return {group,
           index,
           band,
+          params.share_shift,
           0,
           {first, min(Tokens, group.product.a.rows - first)},
           group.tokens + first * group.token_stride};
@@ -45,20 +47,30 @@ __device__ __forceinline__ Work work_of_groups(const Params& params) {
 /// There are blocks for as many strips as there can be, and those past the last get no tokens.
 template <int Tokens>
 __device__ __forceinline__ Work work_of_experts(const Params& params) {
-  __shared__ ExpertRows found;
   const GroupParams& group = params.groups[0];
-  const unsigned strip = group.order.by_b_parts.divide(blockIdx.x);
-  if (threadIdx.x < 32) {
-    found = {};
-    __syncwarp();
-    // One block always waits, so that whoever waits for this kernel has waited for the one before.
-    if (!params.sizes_are_early || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
-    find_strip(params.experts, group.product.a.rows, Tokens, strip, found);
+  // One block always waits, so that whoever waits for this kernel has waited for the one before.
+  if (!params.sizes_are_early || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+  const int rows = group.product.a.rows;
+  unsigned block = blockIdx.x;
+  unsigned part = 0;
+  int finer = 0;
+  if (Tokens != kTiledTokens && params.tail.shift != 0) {
+    const unsigned all = count_strips(params.experts, rows, Tokens) * group.order.b_parts;
+    const unsigned first = all - min(all, params.tail.blocks);
+    finer = block >= first ? params.tail.shift : 0;
+    part = (block - first) & ((1U << finer) - 1);
+    block = first + ((block - first) >> finer);
   }
-  __syncthreads();
-  const auto [expert, tokens] = found.spread();
-  return {group,  0,      blockIdx.x - strip * group.order.b_parts,
-          expert, tokens, group.tokens + expert * params.token_step + tokens.first * group.token_stride};
+  const unsigned strip = group.order.by_b_parts.divide(block);
+  const unsigned band = ((block - strip * group.order.b_parts) << finer) + part;
+  const auto [expert, tokens] = find_strip(params.experts, rows, Tokens, strip);
+  return {group,
+          0,
+          band,
+          params.share_shift + finer,
+          expert,
+          tokens,
+          group.tokens + expert * params.token_step + tokens.first * group.token_stride};
 }
 
 /// The compiler knows that it is uniform, and does not keep what follows from one call for the next.
@@ -77,9 +89,9 @@ struct WarpTile {
   Share share;
 
   template <int Tokens>
-  __device__ __forceinline__ static WarpTile of(const Params& params, const Work& work, unsigned band, int warp) {
+  __device__ __forceinline__ static WarpTile of(const Work& work, unsigned band, int warp) {
     constexpr bool kTiled = Tokens == kTiledTokens;
-    const int shift = kTiled ? 0 : params.share_shift;
+    const int shift = kTiled ? 0 : work.share_shift;
     const int first = static_cast<int>((band * (kTiled ? kTiledWarps : blockDim.x / 32) + warp) >> shift) * kTileRows;
     return {{first, min(kTileRows, work.group.product.b.rows - first)}, {warp & ((1 << shift) - 1), 1 << shift}};
   }
