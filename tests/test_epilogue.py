@@ -9,7 +9,7 @@ import torch
 
 import blockscale as bs
 from blockscale._reference import error_ratio
-from kinds import MAIN_PAIRS
+from kinds import MAIN_PAIRS, PAIRS
 from support import DTYPES, assert_same_values, each, exact_product
 
 
@@ -80,6 +80,35 @@ def test_nothing_is_written_around_a_strided_output(target, kinds, dtype, shape)
         out = frame[1:-1, left : left + n]
         assert bs.gemm(a, b, out, backend=target.backend) is out
         assert error_ratio(out, a, b) <= 1
+        assert frame.isnan().sum() == frame.numel() - out.numel()
+
+
+@pytest.mark.parametrize("size", [(70, 204, 416), (250, 260, 160), (27, 132, 4128)], ids=["wide", "widest", "cut"])
+@each("kinds", PAIRS)
+def test_16_bit_results_are_those_of_fp32_rounded(gpu, kinds, size):
+    """A GPU stores them in other ways, which depend on the terms that a call has."""
+    rng, (m, n, _) = np.random.default_rng(0), size
+    a, b = gpu.pair(kinds, size)
+
+    def scaled(x, *shape):
+        return replace(x, global_scale=gpu.floats(rng.uniform(0.25, 2, shape))) if isinstance(x, bs.QTensor) else x
+
+    bias = gpu.floats(rng.normal(size=n), "bfloat16")
+    hints = {"tile": (128, 256)} if m > 128 else {}
+    for i, (x, w, terms) in enumerate(
+        [
+            (a, b, {}),
+            (scaled(a), scaled(b), {"alpha": 0.3}),
+            (scaled(a), scaled(b, n), {}),
+            (scaled(a, m), scaled(b), {}),
+            (scaled(a), b, {"bias": bias}),
+            (scaled(a, m), scaled(b, n), {"alpha": 0.3, "bias": bias}),
+        ]
+    ):
+        exact = gpu.verify(x, w, **terms, **hints)
+        frame = gpu.poisoned(m + 2, n + 8, dtype=("bfloat16", "float16")[(i + m) % 2])
+        out = bs.gemm(x, w, frame[1:-1, 4:-4], backend=gpu.backend, **terms, **hints)
+        assert_same_values(out, exact.to(out.dtype))
         assert frame.isnan().sum() == frame.numel() - out.numel()
 
 

@@ -71,6 +71,14 @@ def test_offsets_are_64_bit(place, kinds):
         assert error_ratio(bs.gemm(a, b, out, batch_invariant=batch_invariant), a, b) <= 1
 
 
+@pytest.mark.parametrize("stride", [2**31 - 4, 2**31 + 4])
+def test_aligned_rows_of_the_output_are_64_bit_apart(gpu, stride):
+    out = gpu.poisoned(stride + 8, dtype="bfloat16").as_strided((2, 8), (stride, 1))
+    for kinds in [("bfloat16", "nvfp4"), ("fp8", "fp8")]:
+        a, b = gpu.pair(kinds, (2, 8, 256))
+        assert error_ratio(bs.gemm(a, b, out.fill_(math.nan), backend=gpu.backend, batch_invariant=True), a, b) <= 1
+
+
 @each("kinds", PAIRS)
 def test_invariant_bits_depend_on_neither_m_nor_the_hints(target, kinds):
     a, b = target.pair(kinds, (257, 200, 2080))

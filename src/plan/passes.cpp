@@ -36,13 +36,17 @@ std::size_t bytes_of_parts(std::span<const Product> products, Native native, con
   return most;
 }
 
-/// The narrow kernel widens both operands of an FP8 pair, which for two octets of tokens is slower than the reading.
-bool prefers_fp8_cores(std::span<const Product> products) {
+/// The narrow kernel converts quantized tokens first or widens them as it goes, and each warp reads them all. For two
+/// octets that takes longer than the wide kernel does on the FP8 tensor cores, or with weights of over four bits.
+bool prefers_wide(std::span<const Product> products) {
   constexpr double kLeastWeights = 8e6;
   double weights = 0;
-  for (const auto& [a, b, epilogue] : products) {
-    if (!is_fp8(a.kind) || !is_fp8(b.kind) || (b.kind == Kind::fp8_block && !b.shared_scales)) return false;
-    if (a.rows > kOctet) weights += 1.0 * b.rows * b.cols;
+  for (const Product& product : products) {
+    const auto& [a, b, epilogue] = product;
+    const Scheme scheme = route_of(product, {false, Kernel::wide}).scheme;
+    const bool is_slow = scheme == Scheme::fp8_row_blocks || decodes_fp8_blocks(scheme);
+    if (is_dense(a.kind) || is_slow || (b.bits == 4 && !folds_scales(scheme))) return false;
+    if (a.rows > kOctet) weights += (b.bits == 6 ? 0.25 : 1.0) * b.rows * b.cols;  // those are slow to decode
   }
   return weights >= kLeastWeights;
 }
@@ -50,7 +54,7 @@ bool prefers_fp8_cores(std::span<const Product> products) {
 bool is_narrow(std::span<const Product> products, Backend backend, const Hardware& hardware) {
   const bool few =
       std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
-  return backend == Backend::sm90 ? few && !prefers_fp8_cores(products) : few || sm80::suits_narrow(products, hardware);
+  return backend == Backend::sm90 ? few && !prefers_wide(products) : few || sm80::suits_narrow(products, hardware);
 }
 
 /// The route that all products can take with no expansion, if there is one and it is the quicker.
@@ -104,7 +108,7 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
       result.passes.push_back({way, i, i});
       used = 0;
     }
-    if (is_ordered(way.scheme) || way.scheme == Scheme::mxfp4_fp8) spared += value_bytes(products[i].a, way);
+    if (spares_expansion(way)) spared += value_bytes(products[i].a, way);
     ++result.passes.back().end;
     used += bytes;
     if (used > 0) result.workspace_bytes = std::max<std::size_t>(result.workspace_bytes, used + kWorkspaceAlignment);

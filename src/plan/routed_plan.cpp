@@ -12,7 +12,7 @@ std::int32_t expected_rows(const RoutedProduct& routed, const GemmOptions& optio
   return routed.experts.masked ? rows : ceil_div(rows, routed.experts.count);
 }
 
-/// The narrow kernel gives the same results however many rows an expert turns out to have, only more slowly.
+/// The narrow kernel gives right results however many rows an expert turns out to have, only more slowly.
 Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t expected, const GemmOptions& options) {
   const Product& first = routed.product;
   const Experts& experts = routed.experts;
@@ -38,10 +38,9 @@ RoutedPlan plan_routed(const RoutedProduct& routed, Backend backend, const GemmO
     refuse("a has ", rows, " rows in all, with each expert's rounded up to ", kOctet, "; expected at most ",
            kMaxExtent);
   }
-  // With fewer rows, folded scales give way to an expansion, and callers may keep one workspace for all sizes.
-  Route sized = plan.route;
-  sized.expands |= sized.scheme == Scheme::mxfp4_fp8;
-  if (sized.expands) plan.workspace_bytes = expanded_bytes(plan.expansion(), sized) + kWorkspaceAlignment;
+  if (plan.route.expands) plan.workspace_bytes = expanded_bytes(plan.expansion(), plan.route) + kWorkspaceAlignment;
+  if (spares_expansion(plan.route))
+    plan.workspace_bytes = value_bytes(plan.expansion(), plan.route) + kWorkspaceAlignment;
   return plan;
 }
 

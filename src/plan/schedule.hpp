@@ -60,33 +60,36 @@ struct Schedule {
 /// Steps through the tiles of one block, which has at least one.
 class TileWalk {
  public:
-  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block)
-      : schedule_(schedule),
-        team_(schedule.teams[schedule.team_of_block[block]]),
-        block_(block),
-        run_(team_.first_run) {}
+  /// It reads nothing yet.
+  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block) : schedule_(schedule), block_(block) {}
 
   /// For a kernel that has a schedule of its own.
   [[nodiscard]] BLOCKSCALE_INLINE int round() const { return round_; }
 
-  [[nodiscard]] BLOCKSCALE_INLINE int group() const { return schedule_.runs[run_].group; }
+  [[nodiscard]] BLOCKSCALE_INLINE int group() const { return run().group; }
 
   [[nodiscard]] BLOCKSCALE_INLINE int tile() const {
-    return schedule_.runs[run_].first_tile + round_ * team_.blocks + block_ - team_.first_block;
+    return run().first_tile + round_ * team().blocks + block_ - team().first_block;
   }
 
   /// Returns false after the last tile.
   BLOCKSCALE_INLINE bool advance() {
-    if (++round_ < schedule_.runs[run_].rounds) return true;
+    if (++round_ < run().rounds) return true;
     round_ = 0;
-    return ++run_ < team_.end_run;
+    return team().first_run + ++runs_done_ < team().end_run;
   }
 
  private:
+  [[nodiscard]] BLOCKSCALE_INLINE const Schedule::Team& team() const {
+    return schedule_.teams[schedule_.team_of_block[block_]];
+  }
+  [[nodiscard]] BLOCKSCALE_INLINE const Schedule::Run& run() const {
+    return schedule_.runs[team().first_run + runs_done_];
+  }
+
   const Schedule& schedule_;
-  const Schedule::Team& team_;
   int block_;
-  int run_;
+  int runs_done_ = 0;
   int round_ = 0;
 };
 

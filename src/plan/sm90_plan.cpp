@@ -25,7 +25,7 @@ std::int64_t reading_cycles(const SchemeTraits& traits, std::span<const Problem>
 /// Cuts the tokens into equal strips of at most `widest`.
 Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
   const int tokens = even_width(traits, problem.m, widest_within(traits, widest));
-  return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}};
+  return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}, false};
 }
 
 /// Takes one way of cutting every group into the plan, if it is quicker. The model leaves out the memory traffic that
@@ -61,14 +61,28 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
   plan.cycles = cycles;
 }
 
-void lay_out_teams(const SchemeTraits& traits, Plan& plan) {
-  for (int t = 0; t < plan.schedule.team_count; ++t) {
-    const Schedule::Team& team = plan.schedule.teams[t];
+void open_blocks(const SchemeTraits& traits, std::span<const Problem> problems, bool exchanged, Plan& plan) {
+  for (const Schedule::Team& team : std::span(plan.schedule.teams).first(plan.schedule.team_count)) {
     int tokens = 0;
     for (int r = team.first_run; r < team.end_run; ++r) {
       tokens = std::max(tokens, plan.tilings[plan.schedule.runs[r].group].tokens);
     }
-    plan.layouts[t] = lay_out(traits, tokens);
+    const SharedLayout layout = lay_out(traits, tokens);
+    for (int block = team.first_block; block < team.first_block + team.blocks; ++block) {
+      TileWalk walk(plan.schedule, block);
+      const int group = walk.group();
+      const Place place =
+          place_of(group, plan.tilings[group], walk.tile(), {problems[group].m, problems[group].n}, exchanged);
+      const auto last = [](Rows rows) { return static_cast<std::uint8_t>(rows.count - 1); };
+      plan.openings[block] = {place.a_rows.first,
+                              place.b_rows.first,
+                              last(place.a_rows),
+                              last(place.b_rows),
+                              static_cast<std::uint8_t>(group),
+                              place.shares_b,
+                              !walk.advance(),
+                              layout};
+    }
   }
 }
 
@@ -130,9 +144,13 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
   for (Tiling& tiling : std::span(plan.tilings).first(problems.size())) {
     tiling.extra_stages = tiling.stages % plan.cluster;
     tiling.stages /= plan.cluster;
-    tiling.order = exchanged ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
+    // A stage of tokens is several times the bytes of one of weights, so tiles that run together have few strips.
+    constexpr int kFewStrips = 4;
+    tiling.bands_first = exchanged || tiling.strips > kFewStrips;
+    tiling.order =
+        tiling.bands_first ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
   }
-  lay_out_teams(traits, plan);
+  open_blocks(traits, problems, exchanged, plan);
   return plan;
 }
 

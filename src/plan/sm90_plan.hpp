@@ -39,22 +39,22 @@ struct SchemeTraits {
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
-      {64, 256, 1024, 8, false, 500},                  // nvfp4_f16
-      {64, 256, 1024, 16, false, 550},                 // nvfp4_bf16
-      {64, 256, 512, 16, false, 590},                  // mxfp4_bf16
-      {96, 256, 512, 16, false, 820},                  // mxfp6_bf16
-      {128, 256, 512, 32, false, 820},                 // mxfp6_bytes_bf16
-      {128, 256, 512, 16, false, 640},                 // e4m3_bf16
-      {128, 256, 1024, 32, false, 1100, 128},          // e4m3_blocks_bf16
-      {128, 256, 0, 32, false, 400},                   // e4m3_f16
-      {128, 256, 1024, 32, false, 800, 128},           // e4m3_blocks_f16
-      {128, 128, 0, 64, true, 300},                    // fp8_plain
-      {128, 128, 1024, 64, true, 420},                 // fp8_blocks
-      {128, 128, 1536, 64, true, 500},                 // fp8_row_blocks
-      {64, 256, 1024, 32, false, 720},                 // nvfp4_bf16_ordered
-      {64, 256, 512, 32, false, 700},                  // mxfp4_bf16_ordered
-      {64, 128, 512, 16, false, 720, kMaxTokens, 18},  // mxfp4_fp8
-      {64, 128, 512, 32, false, 850, 128, 22},         // mxfp4_fp8_blocks
+      {64, 256, 1024, 8, false, 500},                   // nvfp4_f16
+      {64, 256, 1024, 16, false, 550},                  // nvfp4_bf16
+      {64, 256, 512, 16, false, 590},                   // mxfp4_bf16
+      {96, 256, 512, 16, false, 820},                   // mxfp6_bf16
+      {128, 256, 512, 32, false, 820},                  // mxfp6_bytes_bf16
+      {128, 256, 512, 16, false, 640},                  // e4m3_bf16
+      {128, 256, 1024, 32, false, 1100, 128},           // e4m3_blocks_bf16
+      {128, 256, 0, 32, false, 400},                    // e4m3_f16
+      {128, 256, 1024, 32, false, 800, 128},            // e4m3_blocks_f16
+      {128, 128, 0, 64, true, 300},                     // fp8_plain
+      {128, 128, 1024, 64, true, 420},                  // fp8_blocks
+      {128, 128, 1536, 64, true, 500},                  // fp8_row_blocks
+      {64, 256, 1024, 32, false, 720},                  // nvfp4_bf16_ordered
+      {64, 256, 512, 32, false, 700},                   // mxfp4_bf16_ordered
+      {64, 128, 5120, 16, false, 600, kMaxTokens, 17},  // mxfp4_fp8
+      {64, 128, 5120, 32, false, 730, 128, 21},         // mxfp4_fp8_blocks
   }};
   return kTraits[static_cast<int>(scheme)];
 }
@@ -70,7 +70,7 @@ constexpr int stage_cycles(const SchemeTraits& traits, int tokens) {
 }
 
 /// A tile also pays to start its loop and to store its results, and if it is cut, to add up its parts.
-constexpr int ending_cycles(int tokens, int cluster) { return cluster == 1 ? 1500 + 8 * tokens : 2800 + 48 * tokens; }
+constexpr int ending_cycles(int tokens, int cluster) { return cluster == 1 ? 1500 + 8 * tokens : 2000 + 48 * tokens; }
 
 /// The greatest width that has a loop and is within a bound, or else the least.
 constexpr int widest_within(const SchemeTraits& traits, int bound) {
@@ -98,6 +98,11 @@ struct Tiling {
   std::int32_t stages;        ///< For each block that shares a tile.
   std::int32_t extra_stages;  ///< This many of them have one more.
   TileOrder order;
+  bool bands_first;  ///< To the order, bands are the parts of a.
+
+  [[nodiscard]] BLOCKSCALE_INLINE int first_stage(int rank) const {
+    return rank * stages + std::min(rank, extra_stages);
+  }
 };
 
 /// A team's shared memory, sized for the widest of its tiles: a ring of tokens, a ring of weights, and at the very end
@@ -127,10 +132,58 @@ struct SharedLayout {
 /// For tiles of up to this many tokens, in all shared memory but what is `reserved`.
 SharedLayout lay_out(const SchemeTraits& traits, int tokens, int reserved = 0);
 
+/// Where a tile is. It has no rows if it is past the last.
+struct Place {
+  int group;
+  int expert;
+  Rows a_rows;
+  int skipped;  ///< The first of those, which are a neighbour's.
+  Rows b_rows;
+  bool shares_b;  ///< Other tiles read those too.
+};
+
+struct Extent {
+  int tokens;
+  int weight_rows;
+};
+
+BLOCKSCALE_INLINE Place place_of(int group, const Tiling& tiling, unsigned tile, Extent extent, bool exchanged) {
+  const auto part = [](unsigned number, int size, int all) {
+    return Rows{static_cast<int>(number) * size, std::min(size, all - static_cast<int>(number) * size)};
+  };
+  const auto [inner, outer] = tiling.order.place_of(tile);
+  const Rows tokens = part(tiling.bands_first ? outer : inner, tiling.tokens, extent.tokens);
+  const Rows weights = part(tiling.bands_first ? inner : outer, kTileRows, extent.weight_rows);
+  return {group,
+          0,
+          exchanged ? weights : tokens,
+          0,
+          exchanged ? tokens : weights,
+          (exchanged ? tiling.bands : tiling.strips) > 1};
+}
+
+/// All that a block needs for its first tile. To find it from the schedule would take the block most of a microsecond.
+struct alignas(16) Opening {
+  std::int32_t a_first;
+  std::int32_t b_first;
+  std::uint8_t a_last;  ///< Counted from the first, like the next.
+  std::uint8_t b_last;
+  std::uint8_t group;
+  bool shares_b;
+  bool is_only;
+  SharedLayout layout;
+
+  [[nodiscard]] BLOCKSCALE_INLINE Place place() const {
+    return {group, 0, {a_first, a_last + 1}, 0, {b_first, b_last + 1}, shares_b};
+  }
+};
+
+using Openings = std::array<Opening, Schedule::kMaxBlocks>;
+
 struct Plan {
   Schedule schedule;  ///< Of clusters, if tiles are cut along K. Each then has one tile.
   std::array<Tiling, kMaxGroups> tilings;
-  std::array<SharedLayout, Schedule::kMaxTeams> layouts;
+  Openings openings;
   std::int32_t cluster;  ///< The blocks that share a tile, each summing a part of K.
   std::int64_t cycles;   ///< The model's estimate.
 };

@@ -53,6 +53,19 @@ void expect_sound(const sm90::SharedLayout& layout, const sm90::SchemeTraits& tr
   ASSERT_TRUE(cluster == 1 || parked <= sm90::kSharedBytes - sm90::kTermBytes - sm90::kBarrierBytes);
 }
 
+/// `tile` is a strip and a band.
+void expect_opens(const sm90::Opening& opening, int group, std::span<const Problem> problems,
+                  const sm90::Tiling& tiling, std::pair<int, int> tile, Scheme scheme) {
+  const sm90::Place place = opening.place();
+  const Rows tokens = is_fp8_pair(scheme) ? place.b_rows : place.a_rows;
+  const Rows weights = is_fp8_pair(scheme) ? place.a_rows : place.b_rows;
+  EXPECT_EQ(place.group, group);
+  EXPECT_EQ(tokens.first, tile.first * tiling.tokens);
+  EXPECT_EQ(tokens.count, std::min(tiling.tokens, problems[group].m - tokens.first));
+  EXPECT_EQ(weights.first, tile.second * sm90::kTileRows);
+  EXPECT_EQ(weights.count, std::min(sm90::kTileRows, problems[group].n - weights.first));
+}
+
 /// Visits the tiles as the kernel does: each exactly once, and each within its block's shared memory.
 void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Scheme scheme, const Hardware& hardware) {
   const sm90::SchemeTraits traits = sm90::traits_of(scheme);
@@ -69,19 +82,21 @@ void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Sch
   }
   ASSERT_LE(plan.schedule.block_count, plan.cluster == 1 ? hardware.multiprocessors : hardware.clusters[plan.cluster]);
   for (int block = 0; block < plan.schedule.block_count; ++block) {
-    const sm90::SharedLayout& layout = plan.layouts[plan.schedule.team_of_block[block]];
+    const sm90::SharedLayout& layout = plan.openings[block].layout;
     ASSERT_NO_FATAL_FAILURE(expect_sound(layout, traits, plan.cluster));
     TileWalk walk(plan.schedule, block);
     int tiles = 0;
     do {
       const sm90::Tiling& tiling = plan.tilings[walk.group()];
       auto [strip, band] = tiling.order.place_of(walk.tile());
-      if (is_fp8_pair(scheme)) std::swap(strip, band);
+      if (tiling.bands_first) std::swap(strip, band);
       ASSERT_LT(strip, static_cast<unsigned>(tiling.strips));
       ++visits.at(walk.group()).at(band * tiling.strips + strip);
       ASSERT_LE(tiling.tokens, layout.octets * kOctet);
       ASSERT_TRUE(++tiles == 1 || plan.cluster == 1);
+      if (tiles == 1) expect_opens(plan.openings[block], walk.group(), problems, tiling, {strip, band}, scheme);
     } while (walk.advance());
+    ASSERT_EQ(plan.openings[block].is_only, tiles == 1);
   }
   for (const std::vector<int>& group : visits) ASSERT_EQ(group, std::vector<int>(group.size(), 1));
 }
@@ -213,6 +228,36 @@ TEST(Plan, LargeFp8PairsLeaveTheNarrowKernelAfterOneOctet) {
   EXPECT_EQ(kernel(16, 576), Kernel::narrow);
 }
 
+TEST(Plan, SoDoQuantizedTokensWithWideOrFoldedWeights) {
+  const auto kernel = [](Kind a, Kind b, int m, int n) {
+    Product prepared = product(a, b, m, n, 7168);
+    prepared.b.tiled = true;
+    return passes_of(prepared).passes.at(0).route.kernel;
+  };
+  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp8, 8, 2048), Kernel::narrow);
+  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp8, 9, 2048), Kernel::wide);
+  EXPECT_EQ(kernel(Kind::fp8, Kind::mxfp4, 9, 2048), Kernel::wide);
+  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp6_e2m3, 9, 2048), Kernel::narrow);
+  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp6_e2m3, 9, 8192), Kernel::wide);
+  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp4, 9, 8192), Kernel::narrow);
+  EXPECT_EQ(kernel(Kind::bfloat16, Kind::mxfp8, 9, 8192), Kernel::narrow);
+}
+
+TEST(Plan, ExpertsHaveATailIfTheirBlocksTakeSeveralRounds) {
+  const auto block = [](int experts, int k) {
+    RoutedProduct routed{product(Kind::bfloat16, Kind::nvfp4, 2 * experts, 203, k), Experts::none()};
+    routed.experts.count = experts;
+    return sm80::block_of(routed, Kernel::narrow, 2, gpu(kH100));
+  };
+  EXPECT_EQ(block(8, 1568).tail.added(), 0U);
+  EXPECT_EQ(block(500, 256).tail.added(), 0U);
+  for (const int k : {800, 1568}) {
+    const sm80::Block found = block(500, k);
+    EXPECT_GT(found.tail.added(), 0U);
+    EXPECT_LE(found.warps_a_tile << found.tail.shift, found.warps);
+  }
+}
+
 TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
   const auto in_loop = [](Kind a, Kind b, int n, std::size_t batches, const Input& input = {}) {
     const std::vector products(batches, product(a, b, 16, n, 4096));
@@ -289,6 +334,15 @@ void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
   const unsigned width = is_fp8_pair(scheme) ? cut.b_rows : pieces.rows;
   ASSERT_EQ(width % traits.width_step, 0U);
   ASSERT_LE(static_cast<int>(width), traits.widest);
+}
+
+TEST(Plan, TilesThatRunTogetherShareTheirTokens) {
+  const std::vector<Problem> problems(8, {2400, 4096, 56});
+  const sm90::Plan plan = sm90::make_plan(problems, Scheme::nvfp4_f16, gpu(kH100), {});
+  std::set<std::pair<int, int>> strips;
+  for (const sm90::Opening& opening : std::span(plan.openings).first(plan.schedule.block_count))
+    strips.emplace(opening.group, opening.a_first);
+  EXPECT_LE(std::ssize(strips), plan.schedule.block_count / 5);
 }
 
 TEST(Plan, ADealGivesEachTileToOneBlock) {

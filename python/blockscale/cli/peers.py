@@ -92,11 +92,13 @@ def _humming(case: Case, a: Operands, b: Operands) -> Contender:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    x, nvfp4 = _bf16(a), b[0].format == "nvfp4"
+    nvfp4 = b[0].format == "nvfp4"
     scaling: dict[str, Any] = {}
     if getattr(a[0], "format", None) == "fp8":
         x = torch.cat([q.data for q in a]).view(torch.float8_e4m3fn)
         scaling["input_scale"] = torch.cat([q.global_scale.expand(q.shape[0], 1) for q in a])
+    else:
+        x = _bf16(a)
     experts, kind = (len(b), "grouped_contiguous") if len(b) > 1 else (None, "dense")
 
     def variants(out: Array) -> list[Call]:

@@ -191,6 +191,7 @@ struct Mxfp4ToBf16 : MxDecoder<4> {
   __device__ explicit Mxfp4ToBf16(Kind /*kind*/) {}
 
   __device__ static uint4 place(const Codes<4>& codes, int eighth) { return place_e2m1(codes[eighth]); }
+  __device__ static uint4 place_bytes(std::uint32_t bytes) { return place_e2m1_bytes(bytes); }
   __device__ static Scale unplace() { return bf16_power(126); }
 
   __device__ static uint4 decode(const Codes<4>& codes, const Scale& scale, int eighth) {

@@ -3,7 +3,9 @@
 
 #include <cuda.h>
 
+#include <cstddef>
 #include <cstdint>
+
 namespace blockscale::cuda::ptx {
 
 using Shared = std::uint32_t;
@@ -30,6 +32,11 @@ __device__ __forceinline__ const std::uint8_t* opaque(const std::uint8_t* addres
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+__device__ __forceinline__ std::uint64_t opaque_wide(std::uint64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
 }
 
 __device__ __forceinline__ int bit_width(int value) { return 32 - __clz(value); }
@@ -62,12 +69,21 @@ __device__ __forceinline__ const std::uint8_t* advanced(const std::uint8_t* addr
   return address;
 }
 
-// Single stores to either global or shared memory.
+/// The same in either global or shared memory.
+__device__ __forceinline__ std::byte* advanced(std::byte* address, unsigned steps, unsigned step) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(step));
+  return address;
+}
 
-__device__ __forceinline__ void store(void* to, std::uint32_t v) { asm volatile("st.u32 [%0], %1;" ::"l"(to), "r"(v)); }
+// Single stores to either global or shared memory. In C++ a condition on each would be a branch.
 
-__device__ __forceinline__ void store(void* to, uint2 v) {
-  asm volatile("st.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y));
+__device__ __forceinline__ void store_if(bool wanted, void* to, std::uint32_t v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.u32 [%1], %2; }" ::"r"(wanted ? 1 : 0), "l"(to), "r"(v));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.v2.u32 [%1], {%2, %3}; }" ::"r"(wanted ? 1 : 0), "l"(to),
+               "r"(v.x), "r"(v.y));
 }
 
 // Shared memory.
@@ -154,15 +170,13 @@ __device__ __forceinline__ void sync_block() {
   asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");
 }
 
-inline constexpr unsigned kFirstFreeBarrier = 3;
-
 /// Like sync_threads, and returns whether the condition holds in any of them.
 template <int Threads>
-__device__ __forceinline__ bool sync_threads_or(bool condition, unsigned barrier = 1) {
+__device__ __forceinline__ bool sync_threads_or(bool condition) {
   std::uint32_t any = condition ? 1 : 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %2, %1, p; selp.u32 %0, 1, 0, p; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
                : "+r"(any)
-               : "n"(Threads), "r"(barrier)
+               : "n"(Threads)
                : "memory");
   return any != 0;
 }
@@ -281,6 +295,10 @@ __device__ __forceinline__ void prefetch_near(const void* from) {
 }
 
 __device__ __forceinline__ void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 
 /// Loads that make L2 fetch the whole 256 bytes around them, which memory serves better than several small parts.
 __device__ __forceinline__ void load_widely(uint4& v, const void* from) {

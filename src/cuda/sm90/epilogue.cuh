@@ -4,20 +4,15 @@
 #include "cuda/common/decoders.cuh"
 #include "cuda/sm90/staging.cuh"
 #include "cuda/sm90/terms.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
 namespace blockscale::cuda::sm90 {
-
-/// Two values in a 16-bit type.
-__device__ __forceinline__ std::uint32_t round_pair(float2 values, DType dtype) {
-  return dtype == DType::float16 ? bits_as<std::uint32_t>(__float22half2_rn(values))
-                                 : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
-}
 
 /// Stores two adjacent elements, or the first alone.
 template <class Bits>
 __device__ __forceinline__ void store_pair(Bits* to, std::array<Bits, 2> pair, bool paired, bool both) {
   if (paired) {
-    ptx::store(to, bits_as<std::conditional_t<sizeof(Bits) == 4, uint2, std::uint32_t>>(pair));
+    ptx::store_if(true, to, bits_as<std::conditional_t<sizeof(Bits) == 4, uint2, std::uint32_t>>(pair));
   } else {
     to[0] = pair[0];
     if (both) to[1] = pair[1];
@@ -38,35 +33,32 @@ class TileStore {
         first_row_{held.first_other_scale(), 1.0F},
         shortfall_(shortfall(group_.product.a.kind) * shortfall(group_.product.b.kind)),
         token_(first_owned_token(thread)),
-        stride_(is_staged(tile) ? staging.stride() : epilogue_.stride),
+        stride_(is_staged(tile) ? staging.stride : epilogue_.stride),
         start_(is_staged(tile) ? staging.place(token_, owned_.even)
                                : (tile.tokens.first + token_) * stride_ + tile.weights.first + owned_.even),
         columns_left_(tile.weights.count - static_cast<int>(owned_.even)),
         tokens_skipped_(tile.skipped - token_),
         tokens_left_(columns_left_ > 0 ? tile.tokens.count - token_ : 0) {}
 
-  /// For GroupParams::direct, straight from registers. Only the first octet and the last `Step` of the tokens may be
-  /// absent.
-  template <int Tokens, int Step>
-  __device__ __forceinline__ void direct(const Sums<Tokens>& sums) const {
-    if (columns_left_ <= 0) return;
+  /// Leaves nothing but their rounding.
+  template <int Tokens>
+  __device__ __forceinline__ void scale(Sums<Tokens>& sums) const {
     std::array<ColumnTerms, 2> columns = columns_;
     for (ColumnTerms& column : columns) column.factor *= shortfall_;
-    std::array<RowTerms, 2> rows{first_row_, first_row_};
-    auto* to = static_cast<std::uint16_t*>(out_) + start_;
+    if (group_.uniform) {
 #pragma unroll
-    for (int first = 0; first < Tokens; first += kOctet, to += kOctet * stride_) {
-      token_terms_.read(token_ + first, rows);
+      for (int i = 0; i < Tokens / 2; ++i) sums[i] *= columns[i / 2 % 2].factor * first_row_.factor;
+    } else {
+      std::array<RowTerms, 2> rows;
 #pragma unroll
-      for (int t = 0; t < 2; ++t) {
-        if ((first > 0 || t >= tokens_skipped_) && (first < Tokens - Step || first + t < tokens_left_)) {
-          const float2 values{Epilogue::scaled(sums[first / 2 + t], columns[0], rows[t].factor),
-                              Epilogue::scaled(sums[first / 2 + 2 + t], columns[1], rows[t].factor)};
-          ptx::store(to + t * stride_,
-                     __byte_perm(round_pair(values, epilogue_.dtype), 0, owned_.swapped != 0 ? 0x1032 : 0x3210));
-        }
+      for (int i = 0; i < Tokens / 2; ++i) {
+        if (i % 4 == 0) rows = token_terms_.of<RowTerms>(token_ + 2 * i);
+        sums[i] *= columns[i / 2 % 2].factor * rows[i % 2].factor;
+        wgmma::pin(sums[i]);  // or both branches would share the multiplication, and hold all its factors
       }
     }
+#pragma unroll
+    for (int i = 0; i < Tokens / 2; ++i) sums[i] += columns[i / 2 % 2].bias;
   }
 
   /// For any output.
@@ -126,33 +118,13 @@ class ExchangedTileStore {
     }
   }
 
-  /// Neighbouring lanes trade pairs, so that four of them fill a sector.
-  template <int Columns, int Step>
-  __device__ __forceinline__ void direct(const Sums<Columns>& sums) const {
-    const bool odd = column_ % 4 != 0;
-    const int column = odd ? column_ + kOctet - 2 : column_;
-    const std::array to{reinterpret_cast<std::uint16_t*>(starts_[0]) + column,
-                        reinterpret_cast<std::uint16_t*>(starts_[1]) + column};
-    std::array<ColumnTerms, 2> left_columns{first_column_, first_column_};
-    std::array<ColumnTerms, 2> right_columns = left_columns;
+  template <int Columns>
+  __device__ __forceinline__ void scale(Sums<Columns>& sums) const {
+    std::array<ColumnTerms, 2> columns;
 #pragma unroll
-    for (int first = 0; first < Columns; first += 2 * kOctet) {
-      token_terms_.read(column_ + first, left_columns);
-      token_terms_.read(column_ + first + kOctet, right_columns);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto pair = [&](int at, const std::array<ColumnTerms, 2>& columns) {
-          return round_pair({Epilogue::scaled(sums[at], columns[0], rows_[i].factor),
-                             Epilogue::scaled(sums[at + 1], columns[1], rows_[i].factor)},
-                            epilogue_.dtype);
-        };
-        const std::uint32_t left = pair(first / 2 + 2 * i, left_columns);
-        const std::uint32_t right = pair(first / 2 + 4 + 2 * i, right_columns);
-        const std::uint32_t traded = __shfl_xor_sync(~0U, odd ? left : right, 1);
-        if (present_[i] && (first < Columns - Step || first + column < columns_)) {
-          ptx::store(to[i] + first, odd ? uint2{traded, right} : uint2{left, traded});
-        }
-      }
+    for (int i = 0; i < Columns / 2; ++i) {
+      if (i % 4 == 0) columns = token_terms_.of<ColumnTerms>(column_ + 2 * i);
+      sums[i] = Epilogue::scaled(sums[i], columns[i % 2], rows_[i / 2 % 2].factor);
     }
   }
 

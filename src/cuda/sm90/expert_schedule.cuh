@@ -7,15 +7,6 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// Where a tile is. It has no rows if it is past the last.
-struct ExpertTile {
-  int expert;
-  Rows a_rows;
-  int skipped;  ///< The first of those, which are a neighbour's.
-  Rows b_rows;
-  bool shares_b;  ///< Other tiles read those too.
-};
-
 template <Scheme S>
 class ExpertSchedule {
  public:
@@ -26,7 +17,7 @@ class ExpertSchedule {
     static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers);
     static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxRounds == kMultipliers);
     static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes);
-    static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kSharedBytes);
+    static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kFlaggedPlace);
     if (plan::reads_a_in_place(S)) ptx::wait_for_previous_kernel();
     const auto own = static_cast<int>(multiplier_thread());
     const Rows rows = rows_of(own);
@@ -59,9 +50,10 @@ class ExpertSchedule {
   }
 
   /// This block's in a round. A whole warp calls it.
-  [[nodiscard]] __device__ __forceinline__ ExpertTile find(int round) const {
+  [[nodiscard]] __device__ __forceinline__ Place find(int round) const {
     const Entry& entry = shared_at<Entry>(kExpertTablePlace)[round];
-    return {params_.first_expert + only<int>(entry.expert),
+    return {0,
+            params_.first_expert + only<int>(entry.expert),
             {only(entry.a_first), only<int>(entry.a_rows)},
             only<int>(entry.skipped),
             {only(entry.b_first), only<int>(entry.b_rows)},

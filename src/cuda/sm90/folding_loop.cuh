@@ -11,7 +11,7 @@ class FoldingLoop {
  public:
   Sums<Tokens> sums{};
 
-  __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(tile, thread) {}
+  __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(thread) {}
 
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
     read_pass(weights);
@@ -30,12 +30,12 @@ class FoldingLoop {
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
         issue(pass, wgmma::swizzled_descriptor(current.slot() + first * kStageK));
-        if (kParts == 1 && stage_ < stages_) read_pass(weights);
+        if (kReadsEarly && first + kPart == Tokens && stage_ < stages_) read_pass(weights);
         wgmma::wait<0>();
         add(first, pass, current.slot());
       }
       if (ends_stage) current.release();
-      if (kParts != 1 && stage_ < stages_) read_pass(weights);
+      if (!kReadsEarly && stage_ < stages_) read_pass(weights);
     } while (stage_ < stages_);
   }
 
@@ -46,16 +46,13 @@ class FoldingLoop {
 
   /// The registers cannot hold two sums of each element of a wide tile, nor its next weights, so it is summed in parts.
   /// If those are not of one width, ptxas serializes wgmma.
-  static constexpr int kParts = Tokens <= 160 ? 1 : Tokens <= 240 ? 2 : 4;
+  static constexpr int kParts = Tokens <= 160 ? 1 : Tokens <= 224 ? 2 : Tokens == 240 ? 3 : 4;
   static constexpr int kPart = Tokens / kParts;
+  static constexpr bool kReadsEarly = Tokens + kPart <= 320;
 
   __device__ __forceinline__ void read_pass(const Ring& weights) {
     weights.wait_filled();
-    folded_.read(weights.slot(), stage_);
-    if (folded_.is_spread()) [[unlikely]] {
-      folded_.keep_only(block_);
-      block_ = (block_ + 1) & (FoldedWeights::kBlocks - 1);
-    }
+    block_ = folded_.read(weights.slot(), block_);
   }
 
   __device__ __forceinline__ void issue(const Pass& pass, std::uint64_t tokens) {
@@ -81,6 +78,7 @@ class FoldingLoop {
       for (int i = 0; i < 4; ++i) {
         const float scaled = part_[(token - first) / 2 + i] * (i % 2 == 0 ? scales.x : scales.y);
         sums[token / 2 + i] = fmaf(scaled, pass.factors[i / 2], sums[token / 2 + i]);
+        if (S == Scheme::mxfp4_fp8_blocks) wgmma::pin(sums[token / 2 + i]);  // or a register spills
       }
     }
   }

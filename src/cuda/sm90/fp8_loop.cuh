@@ -16,7 +16,6 @@ class Fp8Loop {
 
   __device__ Fp8Loop(const Tile& tile, unsigned thread)
       : stages_(tile.stages),
-        zero_(tile.params.splits),
         code_place_(static_cast<int>(__shfl_sync(~0U, thread / 128, 0)) * (kTileRows / 2 * kStageK)),
         row_scale_place_(ptx::opaque(row_scale_place(natural_row(thread, 0)))) {}
 
@@ -29,11 +28,12 @@ class Fp8Loop {
     for (int stage = 0; stage < stages_; ++stage) {
       if (!filled) ring.wait_filled();
       const Ring current = ring;
-      Scales scales = read_scales(current.slot());
+      Scales scales;
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
         const bool last = first + kPart == Tokens;
         issue(wgmma::advance(descriptor, code_place_), wgmma::advance(descriptor, kTokenPlace + first * kStageK));
+        if (first == 0) scales = read_scales(current.slot());
         if (last) {
           ring.advance();
           descriptor = wgmma::swizzled_descriptor(ring.slot());
@@ -41,7 +41,6 @@ class Fp8Loop {
         }
         wgmma::wait<0>();
         if (last && S != Scheme::fp8_row_blocks) current.release();
-        if (first == 0 && S != Scheme::fp8_plain) defer(scales);
         add(first, scales, current.slot());
       }
       if (S == Scheme::fp8_row_blocks) current.release();
@@ -72,14 +71,6 @@ class Fp8Loop {
     return scales;
   }
 
-  /// Seems to make the scales depend on the sums. Or ptxas would use them between two wgmma, which would then wait for
-  /// shared memory while it is busiest.
-  __device__ __forceinline__ void defer(Scales& scales) {
-    wgmma::pin(part_);
-    for (float& scale : scales.rows)
-      scale = bits_as<float>(bits_as<std::uint32_t>(scale) | (bits_as<std::uint32_t>(part_[0]) & zero_));
-  }
-
   __device__ __forceinline__ void issue(std::uint64_t a, std::uint64_t b) {
     using Instruction = wgmma::Instruction<kPart>;
     wgmma::fence();
@@ -108,7 +99,6 @@ class Fp8Loop {
   }
 
   int stages_;
-  std::uint32_t zero_;  ///< That ptxas does not know of.
   int code_place_;
   unsigned row_scale_place_;
   Sums<kPart> part_{};

@@ -24,7 +24,8 @@ struct Config {
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;
   static_assert(kRowBytes == DecoderOf<S>::kBits * kStageK / 8);
   static constexpr bool kBlockScales = kExchanged || plan::decodes_fp8_blocks(S);
-  static_assert(kBlockScales || kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
+  static_assert(kBlockScales || plan::folds_scales(S) ||
+                kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
   // With an expansion, less than the block could have, so that it starts beside a block of that kernel.
   static constexpr int kLaunchRegisters = kInPlace ? 168 : 152;
@@ -65,6 +66,7 @@ struct Rings {
     constexpr int kWeightFillers = 1 + (kTraits.scale_bytes != 0 ? kScaleWarps : 0) + (kTraits.one_ring ? 1 : 0);
     if (!ptx::elect_one()) return;
     Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? kWeightFillers : 1, kMultiplierWarps);
+    if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
     ptx::fence_barrier_init();
   }
 };
@@ -90,10 +92,12 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
     if constexpr (Config<S>::kInPlace) {
       load_tokens_in_place<S>(params.token_maps[tile.group_index], tile, ring);
     } else {
-      load_expanded_tokens(tile, ring);
+      load_expanded_tokens<plan::may_need_repair(S)>(tile, ring);
     }
     hand_over_slots<Config<S>::kExchanged>(tile, ring);
   });
+  // Any sooner, and the next kernel's first instructions would delay those of the multipliers.
+  ptx::allow_next_kernel();
   // Whoever waits for this launch must thereby have waited for the earlier ones, even if no tile did.
   if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
@@ -127,6 +131,8 @@ __device__ __forceinline__ void load_scales(const Params& params, int block, Rin
   for_each_tile<S>(params, block, Routed, false, [&](const Tile& tile) {
     if constexpr (Config<S>::kBlockScales) {
       load_block_scales<Config<S>::kExchanged, S == Scheme::fp8_row_blocks>(tile, ring);
+    } else if constexpr (plan::folds_scales(S)) {
+      load_folds(tile, ring);
     } else {
       ScaleByteLoader<Config<S>::kScaleBytes / kTileRows>(tile, kTileRows * Config<S>::kRowBytes)
           .template load<Routed && !Config<S>::kInPlace>(ring);
@@ -138,7 +144,7 @@ __device__ __forceinline__ void load_scales(const Params& params, int block, Rin
 /// With experts, it waits for their schedule, which also says how shared memory is laid out.
 template <Scheme S>
 __device__ __forceinline__ Rings<S> rings_of(const Params& params, int block, bool routed, ptx::Shared start) {
-  if (!routed) return {start, params.layouts[params.schedule.team_of_block[block]]};
+  if (!routed) return {start, params.openings[block].layout};
   ptx::sync_block<kThreads>();
   return {start, ExpertSchedule<S>(params).layout()};
 }
@@ -172,7 +178,7 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
     const bool strained = ptx::sync_threads_or<kMultipliers>(strain >= kTooLarge);  // it also orders the stores
-    if (!params.has_token_flags && !strained) return;
+    if (!*shared_at<bool>(kFlaggedPlace) && !strained) return;
     for_each_tile<S>(params, static_cast<int>(ptx::opaque(block)), routed, false,
                      [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA { repair_tile(tile, strained); });
   }
@@ -187,9 +193,11 @@ __global__ __maxnreg__(Config<S>::kLaunchRegisters) void wide_gemm(const __grid_
   const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
   Rings<S>::init(start, warp);
   __syncthreads();
-  if (params.ends_pass || params.continues_pass) ptx::allow_next_kernel();
+  if (params.continues_pass && !params.ends_pass) ptx::allow_next_kernel();
 
   if (warp >= kLoaderWarps) return multiply<S>(params, block, start);
+  if (warp == kLoaderWarps - 1 && !Config<S>::has_experts(params))
+    prefetch_opening(params, params.openings[block], Config<S>::kExchanged);
   ptx::shrink_registers<Config<S>::kLoaderRegisters>();
   !Config<S>::has_experts(params) ? load<S, false>(params, block, warp, start)
                                   : load<S, true>(params, block, warp, start);

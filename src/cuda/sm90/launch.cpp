@@ -47,10 +47,11 @@ void describe_output(const Product& product, const Params& params, bool exchange
                       params.experts.epilogue.out % bytes == 0);
   };
   group.paired = in_runs_of(2);
-  group.direct = in_runs_of(exchanged ? 4 : 2) && params.cluster == 1 && epilogue.dtype != DType::float32 &&
-                 epilogue.row_scale.data == nullptr;
+  group.direct = in_runs_of(exchanged ? 4 : 2) && epilogue.dtype != DType::float32 &&
+                 epilogue.row_scale.data == nullptr && epilogue.stride >= 0 && epilogue.stride <= kMostDirectStride;
   group.uniform = exchanged ? epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
                             : epilogue.a_scale.stride == 0 && epilogue.row_scale.data == nullptr;
+  group.bare = group.uniform && epilogue.bias.data == nullptr;
 }
 
 /// All of a group but its tiling. `expansion` is the shape of what is at `expanded`, if the route has one.
@@ -107,10 +108,8 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
   params.experts = Experts::none();
   for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     params.cluster = static_cast<std::uint8_t>(plan.cluster);
-    params.has_token_flags =
-        std::ranges::any_of(launched, [](const Product& product) { return is_mx(product.a.kind); });
     params.schedule = plan.schedule;
-    params.layouts = plan.layouts;
+    params.openings = plan.openings;
     for (std::size_t g = 0; g < launched.size(); ++g) {
       describe_group(launched[g], route, expanded, launched[g].a, g, params);
       params.groups[g].tiling = plan.tilings[g];
@@ -128,7 +127,6 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   const Experts& experts = plan.routed.experts;
   InPlaceParams params{};
   params.ends_pass = true;
-  params.has_token_flags = is_mx(product.a.kind);
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
   params.expanded_rows_apart = plan.expanded_rows_apart();

@@ -8,6 +8,24 @@ namespace blockscale::cuda::sm90 {
 /// Weights stream through L2, and must not push out the tokens that every block reads again.
 inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
+/// A warp asks L2 for the first stages of a block's prepared weights, a microsecond before the loaders could. That is
+/// safe even while the kernel before this one still writes them.
+__device__ __forceinline__ void prefetch_opening(const Params& params, const Opening& opening, bool exchanged) {
+  constexpr int kStages = 2;  // more delay the block's own start
+  constexpr int kRows = 32;
+  constexpr int kPieces = kMaxTokens / kRows;
+  const GroupParams& group = params.groups[opening.group];
+  const Matrix& b = exchanged ? group.product.a : group.product.b;
+  const int row = static_cast<int>(threadIdx.x % kPieces) * kRows;
+  const auto ahead = static_cast<int>(threadIdx.x % 32 / kPieces);
+  const int stage = (group.tiling.first_stage(static_cast<int>(ptx::block_in_cluster())) >> params.splits) + ahead;
+  if (b.tiled && row <= opening.b_last && ahead < kStages && stage * kStageK < b.cols) {
+    ptx::prefetch_bytes(b.codes + Tiled::offset(opening.b_first + row, stage * kStageK, b.cols, b.bits),
+                        kRows * kStageK / 8 * b.bits);
+  }
+  __syncwarp();
+}
+
 /// Calls fill(stage) as each slot comes free. Stages count from the start of K. A lone warp takes about ten cycles an
 /// instruction, so whatever can be is worked out before.
 ///
@@ -26,11 +44,19 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
   }
 }
 
+/// If it `Repairs`, it also looks at the tokens' flags, so that the multipliers need not wait for those.
+template <bool Repairs>
 __device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring) {
   const std::int64_t stage_bytes = std::int64_t{tile.group.expanded_octets} * kOctetBytes;
   const std::byte* from = tile.group.expanded + std::int64_t{tile.expanded_row() / kOctet} * kOctetBytes;
   const int bytes = ceil_div(tile.tokens.count, kOctet) * kOctetBytes;
+  std::uint64_t flags = 0;
   fill_stages(tile, ring, [&](int stage) {
+    if (Repairs && stage == tile.first_stage) flags = tile.own_flags();
+    if (Repairs && stage == tile.first_stage + tile.stages - 1) {
+      if (ptx::opaque_wide(flags) != 0) *shared_at<bool>(kFlaggedPlace) = true;
+      __syncwarp();
+    }
     if (!ptx::elect_one()) return;
     ptx::barrier_arrive_expecting(ring.filled(), bytes);
     ptx::tma_copy(ring.slot(), from + stage * stage_bytes, bytes, ring.filled(), ptx::Eviction::normal);

@@ -3,6 +3,7 @@
 
 #include "cuda/sm90/block_scaled_loop.cuh"
 #include "cuda/sm90/decoding_loop.cuh"
+#include "cuda/sm90/direct_store.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/folding_loop.cuh"
 #include "cuda/sm90/fp8_loop.cuh"
@@ -17,17 +18,21 @@ using LoopOf = std::conditional_t<
                        std::conditional_t<plan::folds_scales(S), FoldingLoop<S, Tokens>, DecodingLoop<S, Tokens>>>>;
 
 /// What a thread has of a tile before and after the main loop.
+template <Scheme S>
 struct TileState {
   StowedTile stowed;
+  DirectStore<plan::is_fp8_pair(S)> store;
   HeldTerms held;
   Parking parking;
-  bool direct;
+  bool direct;  ///< Its sums are stored from where wgmma leaves them.
+  bool simple;  ///< DirectStore alone can finish them.
+  bool staged;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// No sum leaves here in a register: ptxas could not place those to suit every width, and would serialize wgmma.
 template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step>
-__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, TileState& state) {
+__device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, TileState<S>& state) {
   constexpr int kStep = traits_of(S).width_step;
   constexpr int kMiddle = (Fewest + Most) / 2;
   if constexpr (Fewest == Most) {
@@ -35,9 +40,17 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
     if (state.direct) {
-      const Tile summed = state.stowed.tile();
-      const Staging<plan::is_fp8_pair(S)> staging(summed, plan::is_fp8_pair(S) ? weights : tokens);
-      StoreOf<S>(summed, state.held, staging, multiplier_thread()).template direct<kTokens, kStep>(loop.sums);
+      std::array<float, 2> factors = state.store.factors(state.held);
+      if (!state.simple) {
+        const Tile summed = state.stowed.tile();
+        const Staging<plan::is_fp8_pair(S)> staging(summed, plan::is_fp8_pair(S) ? weights : tokens);
+        if (is_staged(summed)) state.store.stage_at(staging.start());
+        if (!summed.group.bare) {
+          StoreOf<S>(summed, state.held, staging, multiplier_thread()).template scale<kTokens>(loop.sums);
+          factors.fill(1.0F);
+        }
+      }
+      state.store.template store<kTokens, kStep>(loop.sums, factors);
     } else {
       state.parking.park<kTokens>(loop.sums);
     }
@@ -49,28 +62,39 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
   }
 }
 
-/// Whatever sum_tile has left to do. Together the threads return the strains of the whole cluster.
+/// Where a and b are exchanged, the staged octets of a block must be adjacent.
 template <Scheme S>
-__device__ __forceinline__ std::uint32_t finish_tile(const Tile& tile, const TileState& state, const Ring& ring,
-                                                     std::uint32_t strain) {
-  constexpr bool kExchanged = plan::is_fp8_pair(S);
-  const int cluster = tile.params.cluster;
-  const int octets = ceil_div(tile.tokens.count, kOctet);
-  const OctetShare share{cluster, kExchanged && is_staged(tile) ? 2 : 0};  // there a block's octets must be adjacent
-  if (cluster > 1) {
-    strain = add_up_cluster<plan::may_need_repair(S)>(octets, share, strain);
-    ptx::cluster_arrive_relaxed();
-  }
-  const Staging<kExchanged> staging(tile, ring);
-  if (!tile.group.direct) {
-    store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
-                 state.parking, octets, share);
-  }
-  if (is_staged(tile)) staging.finish(tile, share);
-  staging.release(tile, ring);
-  __syncwarp();
-  if (cluster > 1) ptx::cluster_wait();  // no block may leave while another reads its sums
+__device__ __forceinline__ OctetShare share_of(const Params& params, const TileState<S>& state) {
+  return {params.cluster, plan::is_fp8_pair(S) && state.staged ? 2 : 0};
+}
+
+/// Adds up a cluster's parts of K. Together the threads return the strains of the whole cluster.
+template <Scheme S>
+__device__ __forceinline__ std::uint32_t join_parts(const Params& params, const TileState<S>& state,
+                                                    std::uint32_t strain) {
+  const std::array factors = state.store.factors(state.held);
+  strain = add_up_cluster<plan::may_need_repair(S)>(
+      ceil_div(state.stowed.token_count(), kOctet), share_of<S>(params, state), strain, [&](int octet, float4 total) {
+        state.simple ? state.store.store(octet, total, factors) : void(*Parking::shared(octet) = total);
+      });
+  ptx::cluster_arrive_relaxed();
   return strain;
+}
+
+/// Whatever is left to do where the results are not simple.
+template <Scheme S>
+__device__ __forceinline__ void finish_tile(const TileState<S>& state, Ring& ring) {
+  constexpr bool kExchanged = plan::is_fp8_pair(S);
+  const Tile tile = state.stowed.tile();
+  const OctetShare share = share_of<S>(tile.params, state);
+  const Staging<kExchanged> staging(tile, ring);
+  if (!state.direct) {
+    store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
+                 state.parking, ceil_div(tile.tokens.count, kOctet), share);
+  }
+  if (state.staged) staging.finish(tile, share);
+  staging.release(tile, ring);
+  ring.skip(staging_slots<kExchanged>(tile));
 }
 
 /// Returns the strain of the weights that the thread decoded.
@@ -78,16 +102,18 @@ template <Scheme S>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   Parking::Local local;
-  TileState state{StowedTile(tile), {tile, multiplier_thread(), kExchanged}, {local, tile.params}, tile.group.direct};
-  const bool finished = state.direct && !is_staged(tile);
+  const bool in_cluster = tile.params.cluster > 1;
+  TileState<S> state{
+      StowedTile(tile),     {tile, multiplier_thread()},      {tile, multiplier_thread(), kExchanged},
+      {local, tile.params}, tile.group.direct && !in_cluster, tile.group.direct && tile.group.bare && !is_staged(tile),
+      is_staged(tile)};
   TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
-  const std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
-  if (finished) return strain;
-  Ring& ring = kExchanged ? weights : tokens;
-  const Tile summed = state.stowed.tile();
-  const std::uint32_t greatest = finish_tile<S>(summed, state, ring, strain);
-  ring.skip(staging_slots<kExchanged>(summed));
-  return greatest;
+  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
+  if (in_cluster) strain = join_parts<S>(tile.params, state, strain);
+  if (!state.simple && (state.staged || !state.direct)) finish_tile<S>(state, kExchanged ? weights : tokens);
+  __syncwarp();
+  if (in_cluster) ptx::cluster_wait();  // no block may leave while another reads its sums
+  return strain;
 }
 
 }  // namespace blockscale::cuda::sm90

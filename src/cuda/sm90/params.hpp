@@ -39,6 +39,9 @@ constexpr bool swizzles_weights(Scheme scheme) {
 /// which never straddle two tiles of prepared weights.
 inline constexpr int kHalvesBox = 16;
 
+/// In elements. A direct store counts the bytes of a row in 32 bits.
+inline constexpr std::int64_t kMostDirectStride = std::numeric_limits<std::int32_t>::max();
+
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
   tma,    ///< 16-byte aligned codes, or interleaved scales.
@@ -54,6 +57,7 @@ struct GroupParams {
   bool paired;   ///< N is even and every row of the output is aligned to two elements.
   bool direct;   ///< It is also plain enough to be stored straight from registers.
   bool uniform;  ///< The epilogue treats all tokens alike.
+  bool bare;     ///< It also has no bias.
   std::int32_t expanded_octets;
   const std::byte* expanded;
   const std::uint8_t* token_flags;
@@ -63,12 +67,12 @@ struct GroupParams {
 struct Params {
   /// An earlier launch has already waited for the stream's work, and this one need not wait for that launch.
   bool continues_pass;
-  /// Whatever follows waits for this launch, so it may start at once.
+  /// Whatever follows waits for this launch, so that need not start until this one is near its end.
   bool ends_pass;
-  bool has_token_flags;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
-  /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of `layouts`.
+  /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
+  /// `openings`.
   std::int32_t expert_count;
   std::int32_t first_expert;
   std::uint32_t first_round;  ///< Where a block can have more than kMaxRounds tiles, several launches share them.
@@ -77,7 +81,7 @@ struct Params {
   Experts experts;  ///< Its steps of a and b are exchanged with those.
   Cuts cuts;
   plan::Schedule schedule;
-  std::array<SharedLayout, plan::Schedule::kMaxTeams> layouts;
+  Openings openings;
   std::array<GroupParams, plan::kMaxGroups> groups;
   std::array<CUtensorMap, plan::kMaxGroups> code_maps;
 };

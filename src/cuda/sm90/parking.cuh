@@ -54,8 +54,8 @@ class Parking {
 };
 
 /// For a cluster of up to `Blocks`. Reads are slow, so eight are on their way at once.
-template <int Blocks>
-__device__ __forceinline__ void add_up_share(int octets, const OctetShare& share) {
+template <int Blocks, class Take>
+__device__ __forceinline__ void add_up_share(int octets, const OctetShare& share, Take take) {
   constexpr int kAtOnce = 8 / Blocks;
   const ptx::Shared start = ptx::shared_address(Parking::shared(0));
 #pragma unroll 1
@@ -78,15 +78,16 @@ __device__ __forceinline__ void add_up_share(int octets, const OctetShare& share
         const float4 part = parts[i][block];
         total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
       }
-      if (share[done + i] < octets) *Parking::shared(share[done + i]) = total;
+      if (share[done + i] < octets) take(share[done + i], total);
     }
   }
 }
 
-/// A block of a cluster replaces its sums of its share of octets by all blocks' total, added in their order.
+/// A block of a cluster calls take(octet, total) for its share of octets. All blocks' sums are added in their order.
 /// Together a warp's lanes return the strains of that warp in each block, which travel as one more octet.
-template <bool Repairs>
-__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain) {
+template <bool Repairs, class Take>
+__device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetShare& share, std::uint32_t strain,
+                                                        Take take) {
   float4* const strains = Parking::shared(octets);
   if (Repairs) strains->x = bits_as<float>(__reduce_max_sync(~0U, strain));
   ptx::release_shared_to_cluster();
@@ -96,9 +97,9 @@ __device__ __forceinline__ std::uint32_t add_up_cluster(int octets, const OctetS
   if (Repairs)
     strain = bits_as<std::uint32_t>(ptx::load_cluster_16(ptx::in_block(ptx::shared_address(strains), watched)).x);
   static_assert(plan::kMaxCluster == 8);
-  share.blocks == 2   ? add_up_share<2>(octets, share)
-  : share.blocks <= 4 ? add_up_share<4>(octets, share)
-                      : add_up_share<8>(octets, share);
+  share.blocks == 2   ? add_up_share<2>(octets, share, take)
+  : share.blocks <= 4 ? add_up_share<4>(octets, share, take)
+                      : add_up_share<8>(octets, share, take);
   return strain;
 }
 

@@ -11,11 +11,9 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained) {
   const int lane = static_cast<int>(threadIdx.x % 32);
   const std::uint8_t* const flags =
       tile.group.token_flags == nullptr ? nullptr : tile.group.token_flags + tile.expanded_row();
-  const bool flagged =
-      flags != nullptr && lane * kOctet < tile.tokens.count && reinterpret_cast<const std::uint64_t*>(flags)[lane] != 0;
   const auto warp = static_cast<int>(multiplier_thread() / 32);
   const Rows columns{tile.weights.first + warp / 2 * 32, min(32, tile.weights.count - warp / 2 * 32)};
-  if (__any_sync(~0U, strained || flagged) == 0 || columns.count <= 0) return;
+  if (__any_sync(~0U, strained || tile.own_flags() != 0) == 0 || columns.count <= 0) return;
   const Product product{tile.a(), tile.b(), tile.epilogue()};
   std::uint32_t unfit = unfit_rows(product, columns);
   if (unfit != 0 && is_staged(tile)) unfit = ~0U;  // their neighbours' sums are gone

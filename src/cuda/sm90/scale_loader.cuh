@@ -1,6 +1,7 @@
 // Loader warps that put scales beside the weights' codes.
 #pragma once
 
+#include "cuda/sm90/folds.cuh"
 #include "cuda/sm90/loader.cuh"
 
 namespace blockscale::cuda::sm90 {
@@ -165,6 +166,52 @@ class ScaleByteLoader {
   int place_;
   int blocks_;
 };
+
+/// A thread turns the scales of two rows into Folds. It reads them a stage ahead, and asks L2 for them sooner still.
+/// Past the end of K, codes are zeros, and take the stage's first scale.
+__device__ __forceinline__ void load_folds(const Tile& tile, Ring& ring) {
+  constexpr int kAhead = 4;
+  const Matrix b = tile.b();
+  const int blocks = b.cols / kRun;
+  const int whole_stages = tile.group.scale_transport == Transport::bytes ? 0 : blocks / Folds::kBlocks;
+  const int last = tile.first_stage + tile.stages - 1;
+  const unsigned step = b.interleaved ? Interleaved::kAtomBytes : Folds::kBlocks;
+  const auto start = [&](unsigned i) {  // the junk past the last row could look spread
+    return ptx::opaque(
+        b.scale_at(tile.weights.first + min(OwnedRows(4 * scale_thread()).row(i), tile.weights.count - 1U), 0));
+  };
+  const std::array rows{start(0), start(1)};
+  const auto read = [&](int stage) {
+    std::array<std::uint32_t, 2> words{};
+    if (stage < whole_stages) [[likely]] {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        words[i] = *reinterpret_cast<const std::uint32_t*>(ptx::advanced(rows[i], stage, step));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+#pragma unroll
+        for (int j = 0; j < Folds::kBlocks; ++j)
+          words[i] |= ptx::advanced(rows[i], stage, step)[stage * Folds::kBlocks + j < blocks ? j : 0] << 8 * j;
+      }
+    }
+    return words;
+  };
+  const auto prefetch = [&](int stage) {
+    for (const std::uint8_t* row : rows) ptx::prefetch(ptx::advanced(row, min(stage, last), step));
+  };
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) prefetch(tile.first_stage + i);
+  tile.wait_for_inputs();
+  std::array next = read(tile.first_stage);
+  fill_stages(tile, ring, [&](int stage) {
+    const std::array words = next;
+    next = read(min(stage + 1, last));
+    prefetch(stage + kAhead);
+    Folds::of(words).store(ring.slot() + Folds::place(scale_thread()));
+    ring.publish();
+  });
+}
 
 /// The FP32 scales of an operand.
 class BlockScales {

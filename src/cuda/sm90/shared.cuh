@@ -13,6 +13,7 @@ inline constexpr int kRingBarrierBytes = kMaxSlots * Ring::kBarrierBytesPerSlot;
 
 inline constexpr int kBarrierPlace = kSharedBytes - kBarrierBytes;
 inline constexpr int kChoicePlace = kBarrierPlace + 2 * kRingBarrierBytes;
+inline constexpr int kFlaggedPlace = kSharedBytes - 1;  ///< Whether any of the block's tiles has a token with a flag.
 inline constexpr int kTermPlace = kBarrierPlace - kTermBytes;
 inline constexpr int kExpertTablePlace = kTermPlace - kExpertTableBytes;
 

@@ -30,13 +30,27 @@ __device__ __forceinline__ void hand_over_slots(const Tile& tile, Ring& ring) {
   }
 }
 
-/// A tile's 16-bit results in shared memory, as rows of the output.
+/// A tile's 16-bit results in shared memory, as rows of the output. They are padded, or else their parts permuted, so
+/// that a warp's stores meet no conflict of banks. Both numbers count elements.
 template <bool Exchanged>
-class Staging {
+struct StagedRows {
+  int stride;
+
+  __device__ explicit StagedRows(const Tile& tile)
+      : stride(Exchanged ? round_up(tile.tokens.count, kFp8Box) + kRunLength : kTileRows) {}
+
+  [[nodiscard]] __device__ int place(unsigned row, unsigned column) const {
+    return static_cast<int>(Exchanged ? row % (kTileRows / 2) * stride + column
+                                      : row * stride + (column ^ (row & 6) * 8));
+  }
+};
+
+/// The room for those rows.
+template <bool Exchanged>
+class Staging : public StagedRows<Exchanged> {
  public:
   /// The ring is just past the tile's last stage. If the tile is staged, this waits for the room.
-  __device__ __forceinline__ Staging(const Tile& tile, Ring ring)
-      : stride_(Exchanged ? round_up(tile.tokens.count, kFp8Box) + kRunLength : kTileRows) {
+  __device__ __forceinline__ Staging(const Tile& tile, Ring ring) : StagedRows<Exchanged>(tile) {
     const bool second = Exchanged && multiplier_thread() >= kMultipliers / 2;
     start_ = ptx::shared_address(shared_memory) + kParkedBytes + (second ? kHalfBytes : 0);
     if (staging_slots<Exchanged>(tile) == 0) return;
@@ -50,13 +64,6 @@ class Staging {
   }
 
   [[nodiscard]] __device__ void* start() const { return __cvta_shared_to_generic(start_); }
-  [[nodiscard]] __device__ int stride() const { return stride_; }
-
-  /// In elements. Rows are padded, or else their parts permuted, so that a warp's stores meet no conflict of banks.
-  [[nodiscard]] __device__ int place(unsigned row, unsigned column) const {
-    return static_cast<int>(Exchanged ? row % (kTileRows / 2) * stride_ + column
-                                      : row * stride_ + (column ^ (row & 6) * 8));
-  }
 
   /// Eight lanes take 128 columns of a row, so that their stores are one line. It is one loop for all widths.
   __device__ __forceinline__ void finish(const Tile& tile, const OctetShare& share) const {
@@ -72,7 +79,7 @@ class Staging {
                                   : share[step * 4 + thread / 64] * kOctet + thread % 64 / 8;
         const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
         const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
-        const ptx::Shared from = start_ + (present ? 2 * place(row, column) : 0);
+        const ptx::Shared from = start_ + (present ? 2 * this->place(row, column) : 0);
         store(load_run_pairs(from), rows.first + row, columns.first + column, present);
       }
     });
@@ -94,7 +101,6 @@ class Staging {
   static_assert(kParkedBytes + 2 * kHalfBytes <= kTermPlace);
 
   ptx::Shared start_;
-  int stride_;
 };
 
 }  // namespace blockscale::cuda::sm90

@@ -12,20 +12,26 @@ namespace blockscale::cuda::sm90 {
 class HeldTerms {
  public:
   __device__ HeldTerms(const Tile& tile, unsigned thread, bool exchanged) {
-    const Epilogue epilogue = tile.epilogue();
-    const Values& own = exchanged ? epilogue.a_scale : epilogue.b_scale;
-    const Values& other = exchanged ? epilogue.b_scale : epilogue.a_scale;
+    const Epilogue& epilogue = tile.group.product.epilogue;
+    const EpilogueSteps& steps = tile.params.experts.epilogue;
     int row = static_cast<int>(exchanged ? natural_row(thread, thread % 2) : OwnedRows(thread).row(thread % 2));
     row = tile.weights.first + min(row, tile.weights.count - 1);
     if (!exchanged) row = epilogue.gate.row_of_b(row);
+    // Each lane picks its own place in the arguments, which takes no branch.
+    const bool is_own = thread % 4 < 2;
+    const bool is_alpha = thread % 4 == 2;
+    const Values& factors = is_alpha ? epilogue.alpha : is_own == exchanged ? epilogue.a_scale : epilogue.b_scale;
+    const std::int64_t& step = is_alpha ? steps.alpha : is_own == exchanged ? steps.a_scale : steps.b_scale;
+    const float* from = static_cast<const float*>(factors.data) + (is_own ? row : 0) * factors.stride;
+    advance_bytes(from, tile.expert * step);
     tile.wait_for_inputs();
-    factor_ = thread % 4 < 2 ? bits(own, row) : thread % 4 == 2 ? bits(epilogue.alpha, 0) : bits(other, 0);
-    bias_ = exchanged ? 0 : bits(epilogue.bias, row);
+    factor_ = factors.data == nullptr ? factors.constant : *from;
+    if (!exchanged && !tile.group.bare) bias_ = bits(tile.epilogue().bias, row);
   }
 
-  [[nodiscard]] __device__ float own_scale(int row) const { return from_lane(bits_as<float>(factor_), row); }
-  [[nodiscard]] __device__ float alpha() const { return from_lane(bits_as<float>(factor_), 2); }
-  [[nodiscard]] __device__ float first_other_scale() const { return from_lane(bits_as<float>(factor_), 3); }
+  [[nodiscard]] __device__ float own_scale(int row) const { return from_lane(factor_, row); }
+  [[nodiscard]] __device__ float alpha() const { return from_lane(factor_, 2); }
+  [[nodiscard]] __device__ float first_other_scale() const { return from_lane(factor_, 3); }
 
   [[nodiscard]] __device__ float bias(int row, const Values& values) const {
     return from_lane(values.dtype == DType::float32 ? bits_as<float>(bias_) : values.widen(bias_), row);
@@ -40,8 +46,8 @@ class HeldTerms {
 
   __device__ static float from_lane(float value, int lane) { return __shfl_sync(~0U, value, lane, 4); }
 
-  std::uint32_t factor_;
-  std::uint32_t bias_;
+  float factor_;
+  std::uint32_t bias_ = bits_as<std::uint32_t>(-0.0F);
 };
 
 /// The two terms of each of a tile's tokens, in shared memory unless they are uniform: its RowTerms, or where a and b
@@ -64,10 +70,16 @@ class TokenTerms {
     ptx::sync_threads<kMultipliers>();
   }
 
-  /// Reads those of an even token and the next. If they are uniform, it leaves `terms` as it is.
+  /// Those of an even token and the next, if they are not uniform.
+  template <class Terms>
+  [[nodiscard]] __device__ __forceinline__ std::array<Terms, 2> of(int token) const {
+    return bits_as<std::array<Terms, 2>>(ptx::load_shared_16(place_ + token * sizeof(Terms)));
+  }
+
+  /// If they are uniform, it leaves `terms` as it is.
   template <class Terms>
   __device__ __forceinline__ void read(int token, std::array<Terms, 2>& terms) const {
-    if (!uniform_) terms = bits_as<std::array<Terms, 2>>(ptx::load_shared_16(place_ + token * sizeof(Terms)));
+    if (!uniform_) terms = of<Terms>(token);
   }
 
  private:

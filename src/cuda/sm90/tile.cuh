@@ -32,11 +32,18 @@ struct Tile {
   /// Where the first token is in the expansion.
   [[nodiscard]] __device__ int expanded_row() const { return expert * params.expanded_rows_apart + tokens.first; }
 
+  /// The expansion's flags of as many octets as a warp has lanes, or 0.
+  [[nodiscard]] __device__ std::uint64_t own_flags() const {
+    const auto lane = static_cast<int>(threadIdx.x % 32);
+    if (group.token_flags == nullptr || lane * kOctet >= tokens.count) return 0;
+    return reinterpret_cast<const std::uint64_t*>(group.token_flags + expanded_row())[lane];
+  }
+
   /// Comes before any use of global memory, and as late as it can, so that all else is ready when the wait ends.
   __device__ void wait_for_inputs() const {
     if (!waits) return;
     ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
+    if (!params.ends_pass) ptx::allow_next_kernel();
   }
 };
 
@@ -48,34 +55,27 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   constexpr bool kInPlace = plan::reads_a_in_place(S);
   plan::TileWalk walk(params.schedule, block);
+  const Opening& opening = params.openings[block];
   bool opens = true;
   do {
-    const int index = routed ? 0 : walk.group();
-    const GroupParams& group = params.groups[index];
-    const Tiling& tiling = group.tiling;
-    ExpertTile place{};
+    Place place = opening.place();
     if (routed) {
       place = ExpertSchedule<S>(params).find(walk.round());
       if (place.a_rows.count == 0) return;
-    } else {
-      const auto part = [](unsigned number, int size, const Matrix& x) {
-        return Rows{static_cast<int>(number) * size, min(size, x.rows - static_cast<int>(number) * size)};
-      };
-      place.shares_b = tiling.order.a_parts > 1;
-      const auto [a_part, b_part] = tiling.order.place_of(walk.tile());
-      place.a_rows =
-          kExchanged ? part(a_part, kTileRows, group.product.b) : part(a_part, tiling.tokens, group.product.a);
-      place.b_rows =
-          kExchanged ? part(b_part, tiling.tokens, group.product.a) : part(b_part, kTileRows, group.product.b);
+    } else if (!opens) {
+      const GroupParams& group = params.groups[walk.group()];
+      const auto& [a, b, epilogue] = group.product;
+      place = place_of(walk.group(), group.tiling, walk.tile(), {a.rows, b.rows}, kExchanged);
     }
+    const GroupParams& group = params.groups[place.group];
+    const Tiling& tiling = group.tiling;
     const auto rank = static_cast<int>(ptx::block_in_cluster());
-    visit(Tile{params, group, index, place.expert, kExchanged ? place.a_rows : place.b_rows,
-               kExchanged ? place.b_rows : place.a_rows, kInPlace ? 0 : place.skipped,
-               rank * tiling.stages + min(rank, tiling.extra_stages),
+    visit(Tile{params, group, place.group, place.expert, kExchanged ? place.a_rows : place.b_rows,
+               kExchanged ? place.b_rows : place.a_rows, place.skipped, tiling.first_stage(rank),
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
                !params.continues_pass && (kInPlace || reads_expansion), place.shares_b, opens});
     opens = false;
-  } while (walk.advance());
+  } while (!opening.is_only && walk.advance());
 }
 
 /// A tile's place, kept in one register of a warp while the main loop needs the others. Each lane has a part.
@@ -91,17 +91,20 @@ class StowedTile {
 
   /// It has no stages left. A whole warp calls it.
   [[nodiscard]] __device__ __forceinline__ Tile tile() const {
-    // Reductions give uniform registers, and shuffles do not.
-    const auto part = [own = own_, lane = ptx::opaque(threadIdx.x) % 32](unsigned i) -> int {
-      return __reduce_add_sync(~0U, lane == i ? own : 0);
-    };
     const int group = part(0);
     return {
         params_, params_.groups[group], group, part(1), {part(2), part(3)}, {part(4), part(5)}, part(6), 0, 0, false,
         false};
   }
 
+  [[nodiscard]] __device__ int token_count() const { return part(5); }
+
  private:
+  /// Reductions give uniform registers, and shuffles do not.
+  [[nodiscard]] __device__ int part(unsigned i) const {
+    return __reduce_add_sync(~0U, ptx::opaque(threadIdx.x) % 32 == i ? own_ : 0);
+  }
+
   const Params& params_;
   int own_ = 0;
 };

@@ -143,8 +143,11 @@ class WeightRuns {
   [[nodiscard]] __device__ __forceinline__ uint4 decode(int row, int eighth) const {
     if constexpr (Placing<Decoder>) {
       const auto factor = __hmul2(folds_ ? scales_[row] : bf16_power(0), decoder_.unplace());
-      return times(kOrdered ? place_e2m1_bytes(codes_[row][eighth]) : decoder_.place(codes_[row], eighth),
-                   of_eighth(factor, eighth));
+      if constexpr (kOrdered) {
+        return times(Decoder::place_bytes(codes_[row][eighth]), of_eighth(factor, eighth));
+      } else {
+        return times(decoder_.place(codes_[row], eighth), factor);
+      }
     } else if constexpr (kOrdered) {
       return Decoder::decode_bytes(codes_[row][eighth], of_eighth(scales_[row], eighth));
     } else {
