@@ -11,7 +11,7 @@ from blockscale._arrays import empty
 from blockscale._reference import ELEMENTS, error_ratio
 from blockscale.cli.places import Random, choose_device
 from kinds import is_legal
-from support import LAYOUTS, replace_arrays
+from support import LAYOUTS, assert_same_bits, replace_arrays
 
 MODELS = {
     "DeepSeek-V3": (
@@ -63,6 +63,17 @@ def test_real_shapes(place, n, k):
     for format in formats:
         kinds = ACTIVATIONS.get(format, "bfloat16"), format
         assert_right(place, kinds, (1, 17, 300), n, k, LAYOUTS[turn % 2], columns)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8"])
+@pytest.mark.parametrize("m", [17, 300])
+def test_weights_are_read_before_their_slot_is_filled_again(hopper, format, m):
+    # Plain scales of long rows, and FP32 results, hold up a multiprocessor's reads of shared memory.
+    random = Random(choose_device(hopper.device))
+    a, b = random.activations("bfloat16", m, 7168), random.operand(format, 34000, 7168, "plain")
+    first = hopper.verify(a, b)
+    for _ in range(50):
+        assert_same_bits(hopper.product(a, b), first)
 
 
 @pytest.mark.parametrize("tiles", [8, 17, 20, 24, 30, 40, 60])

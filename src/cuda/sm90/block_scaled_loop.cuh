@@ -25,7 +25,7 @@ class BlockScaledLoop {
       const std::array scales{scale(0), scale(1)};
       runs_.take_scales(stage);
       const Operands operands = runs_.decode();
-      weights.release();
+      runs_.release(weights);
       weights.advance();
 
       Sums<Tokens> part{};

@@ -22,7 +22,7 @@ class DecodingLoop {
 #pragma unroll 1
     do {
       Operands operands = runs_.decode();
-      weights.release();
+      runs_.release(weights);
       weights.advance();
       const std::uint64_t descriptor = describe_tokens<S>(tokens.slot());
       tokens.wait_filled();

@@ -20,8 +20,8 @@ class FoldingLoop {
       const Pass pass = folded_.fold();
       const bool ends_stage = block_ == 0;
       const Ring current = tokens;
+      const Ring folded = weights;
       if (ends_stage) {
-        weights.release();
         weights.advance();
         tokens.advance();
         ++stage_;
@@ -30,6 +30,8 @@ class FoldingLoop {
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
         issue(pass, wgmma::swizzled_descriptor(current.slot() + first * kStageK));
+        // No sooner, since an arrival does not wait for the reads that wgmma now has.
+        if (first == 0 && ends_stage) folded.release();
         if (kReadsEarly && first + kPart == Tokens && stage_ < stages_) read_pass(weights);
         wgmma::wait<0>();
         add(first, pass, current.slot());

@@ -71,6 +71,7 @@ struct Params {
   bool ends_pass;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
+  std::uint8_t zero = 0;  ///< That the compiler does not know of.
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
   /// `openings`.
   std::int32_t expert_count;

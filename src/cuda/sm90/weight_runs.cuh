@@ -40,7 +40,7 @@ class WeightRuns {
 
  public:
   __device__ WeightRuns(const Tile& tile, unsigned thread)
-      : decoder_(tile.group.product.b.kind), own_bytes_(0x40 + thread % 4 * 0x11) {
+      : decoder_(tile.group.product.b.kind), zero_(tile.params.zero), own_bytes_(0x40 + thread % 4 * 0x11) {
     const unsigned run = thread % 4;
 #pragma unroll
     for (unsigned i = 0; i < 2; ++i) {
@@ -79,6 +79,16 @@ class WeightRuns {
       }
       if constexpr (kScaleBytes != 0) bytes_[i] = ptx::load_shared<kScaleBytes>(slot + scale_places_[i]);
     }
+  }
+
+  /// Gives the slot back. An arrival does not wait for the warp's reads, which TMA could so overtake. This one's
+  /// address seems to depend on a word of each.
+  __device__ __forceinline__ void release(const Ring& ring) const {
+    constexpr int kWordsARead = kOrdered ? 1 : kBits == 6 ? 2 : 4;
+    std::uint32_t all = bytes_[0] | bytes_[1];
+#pragma unroll
+    for (int i = 0; i < kBits; i += kWordsARead) all |= codes_[0][i] | codes_[1][i];
+    WarpBarriers::arrive(ring.released() + (all & zero_));
   }
 
   /// Past the end of K, codes are zeros, but scales are junk that may be NaN.
@@ -156,6 +166,7 @@ class WeightRuns {
   }
 
   Decoder decoder_;
+  const std::uint8_t& zero_;
   unsigned own_bytes_;  ///< Selects the thread's byte from each of two words.
   bool folds_ = false;
   std::array<unsigned, 2> code_places_;
