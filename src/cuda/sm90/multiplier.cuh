@@ -52,7 +52,7 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
       }
       state.store.template store<kTokens, kStep>(loop.sums, factors);
     } else {
-      state.parking.park<kTokens>(loop.sums);
+      state.parking.template park<kTokens>(loop.sums);
     }
     return loop.strain();
   } else if (tile.tokens.count <= kMiddle * kStep) {
