@@ -50,7 +50,8 @@ elseif(CUDAToolkit_VERSION VERSION_LESS 12.9 AND native MATCHES "100|120")
   list(REMOVE_ITEM native 100 120)
 endif()
 
-set(schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16 e4m3_bf16 e4m3_f16)
+set(sub_byte_schemes nvfp4_f16 nvfp4_bf16 mxfp4_bf16 mxfp6_bf16 mxfp6_bytes_bf16)
+set(schemes ${sub_byte_schemes} e4m3_bf16 e4m3_f16)
 blockscale_instances(sm80 ${schemes} fp8_plain)
 set(portable_kernels ${sm80_kernels} src/cuda/blackwell/parts.cu src/cuda/common/expand.cu src/cuda/common/quantize.cu
   src/cuda/common/sweep.cu src/cuda/common/generic.cu src/cuda/common/slots.cu)
@@ -68,7 +69,7 @@ foreach(arch IN LISTS native)
     blockscale_instances(sm90 ${schemes} e4m3_blocks_bf16 e4m3_blocks_f16 fp8_plain fp8_blocks fp8_row_blocks
       nvfp4_bf16_ordered mxfp4_bf16_ordered mxfp4_fp8 mxfp4_fp8_blocks)
     set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_hopper_code};${no_spills}")
-    blockscale_instances(converting ${schemes})
+    blockscale_instances(converting ${sub_byte_schemes})
     set_source_files_properties(${converting_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_hopper_code}")
     target_sources(blockscale_objects PRIVATE ${sm90_kernels} ${converting_kernels} src/cuda/sm90/launch.cpp)
     continue()

@@ -63,7 +63,7 @@ def gpu(request):
 @pytest.fixture
 def hopper(gpu):
     if gpu.backend != "sm90":
-        pytest.skip("only sm90 has the wide kernel, and converts tokens inside the narrow one")
+        pytest.skip("only sm90 has the wide kernel, and converts tokens inside its kernels")
     return gpu
 
 

@@ -217,3 +217,24 @@ def test_golden_products(target, golden, case):
     torch.testing.assert_close(exact_product(a, b).float(), target.put(files[f"{case}.acc"]), rtol=2**-22, atol=1e-6)
     target.verify(a, b)
     target.verify(a, b, batch_invariant=True)
+
+
+@pytest.mark.parametrize(("first", "bound"), [(256, 2.0**-5), (2.0**-9, 2.0**-4)], ids=["normal", "subnormal"])
+@pytest.mark.parametrize("b_kind", ["fp8", "mxfp4"])
+def test_the_worst_sums_of_the_fp8_tensor_cores(gpu, b_kind, first, bound):
+    # They drop the bits of small terms that follow a large one. Rows of a try each value, and rows of b each weight.
+    k, values = 256, np.array(E4M3[1:127])
+    a = values[:, None].repeat(k, 1)
+    a[:, 0] = first
+    if b_kind == "fp8":
+        weights = a.copy()
+        weights[:, 0] = 256
+        b = gpu.holding("fp8", weights)
+    else:
+        codes, scales = np.tile(np.arange(1, 8, dtype=np.uint8), 12)[:, None].repeat(k, 1), np.full((84, k // 32), 127)
+        codes[:, 0] = 6
+        scales[:, 0] += np.arange(84) // 7
+        b = gpu.build("mxfp4", codes, scales.astype(np.uint8))
+    a = gpu.holding("fp8", a)
+    exact = exact_product(a, b)
+    assert ((gpu.product(a, bs.prepare(b), tile=(0, 128)) - exact).abs() <= bound * exact).all()

@@ -1,6 +1,7 @@
 """FP8 activations meet MXFP4 weights on the FP8 tensor cores, which must lose no weight whatever its scale."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def test_which_weights_are_folded(hopper, a_kind):
 
 
 @pytest.mark.parametrize("spread", [0, 11, 12, 40, 249])
-@pytest.mark.parametrize("k", [96, 416])
+@pytest.mark.parametrize("k", [96, 288, 416])
 def test_each_weight_comes_out_exactly(place, a_kind, spread, k):
     # Each row of a picks one weight. Some warpgroups have no row whose scales are further apart than 11.
     rng, n = np.random.default_rng(spread), 300
@@ -80,6 +81,12 @@ def test_a_quantized_result_has_the_bits_of_two_steps(gpu, a_kind, m):
     expected = bs.quantize(bs.gemm(a, bs.prepare(b), **options), "mxfp8")
     assert_same_bits(fused.data, expected.data)
     assert_same_bits(fused.scales, expected.scales)
+
+
+def test_unaligned_tokens(gpu, a_kind):
+    a, b = gpu.pair((a_kind, "mxfp4"), (45, 200, 352))
+    shifted = replace(a, data=torch.cat([a.data[:, :3], a.data], 1)[:, 3:])
+    assert_same_bits(gpu.product(shifted, bs.prepare(b)), gpu.product(a, bs.prepare(b)))
 
 
 def test_experts(place, a_kind):

@@ -5,12 +5,14 @@ from operator import itemgetter
 
 import numpy as np
 import pytest
+import torch
 
 import blockscale as bs
 from blockscale._arrays import empty
 from blockscale._reference import ELEMENTS, error_ratio
 from blockscale.cli.places import Random, choose_device
 from kinds import is_legal
+from quantizing import assert_same_qtensor
 from support import LAYOUTS, assert_same_bits, replace_arrays
 
 MODELS = {
@@ -81,3 +83,18 @@ def test_k_is_cut_over_clusters_of_each_size(gpu, tiles):
     # The more tiles there are, the fewer blocks each can have.
     for kinds in [("bfloat16", "nvfp4"), ("mxfp8", "mxfp6_e3m2"), ("fp8_block", "fp8_block")]:
         assert_right(gpu, kinds, (24, 61), 128 * tiles - 3, 8192 + 32, "interleaved")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "m"),
+    [(("bfloat16", "nvfp4"), 130), (("nvfp4", "nvfp4"), 40), (("mxfp8", "mxfp8"), 11), (("fp8", "mxfp4"), 100)],
+)
+def test_a_second_launch_takes_the_last_round(hopper, kinds, m):
+    tiles = torch.cuda.get_device_properties(hopper.device).multi_processor_count + 5
+    random = Random(choose_device(hopper.device))
+    a, b = random.activations(kinds[0], m, 7200), random.operand(kinds[1], 128 * tiles - 32, 7200)
+    weights = bs.prepare(b)
+    assert "then one of" in bs.explain_gemm(a, weights)
+    for dtype in ("float32", "bfloat16"):
+        assert error_ratio(c := hopper.product(a, weights, dtype), a, b) <= 1
+    assert_same_qtensor(bs.gemm(a, weights, out_format="mxfp4"), bs.quantize(c, "mxfp4"))

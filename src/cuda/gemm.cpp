@@ -31,7 +31,8 @@ void run_passes(const plan::Passes& passes, const Context& context, const plan::
     const std::span<const Product> products = passes.products_of(pass);
     if (pass.route.expands) expand(products, pass.route, expanded, stream);
     if (pass.route.kernel == plan::Kernel::wide) {
-      if constexpr (is_built(Backend::sm90)) sm90::launch(products, pass.route, expanded, hardware, options, stream);
+      if constexpr (is_built(Backend::sm90))
+        sm90::launch(products, pass.route, expanded, passes.quantizing, hardware, options, stream);
     } else if (pass.route.kernel == plan::Kernel::native) {
       blackwell::launch(products, pass.route.native, expanded, hardware, options, stream);
     } else if (pass.route.kernel != plan::Kernel::generic) {

@@ -22,4 +22,16 @@ struct Divisor {
   }
 };
 
+/// For a number below 2^16 and a divisor that the host does not know. If that is 0, so is the quotient.
+BLOCKSCALE_INLINE std::uint32_t small_quotient(std::uint32_t number, std::uint32_t divisor) {
+  if (divisor == 0) return 0;
+#ifdef __CUDA_ARCH__
+  float inverse = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(static_cast<float>(divisor)));
+  return static_cast<std::uint32_t>((static_cast<float>(number) + 0.5F) * inverse);
+#else
+  return number / divisor;
+#endif
+}
+
 }  // namespace blockscale

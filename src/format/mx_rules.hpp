@@ -31,11 +31,13 @@ class MxRules {
   [[nodiscard]] BLOCKSCALE_INLINE std::uint32_t scale_byte(float amax) const {
     constexpr std::uint32_t kTopExponent = (Element::kLargest >> 23) - E8M0::kBias;
     if (rule_ == Rule::global) return exponent_rounded_up(amax * global_ / Element::largest());
-    if (!is_finite(amax)) return E8M0::kNan;
-    if (rule_ == Rule::floor) return std::max(magnitude_bits(amax) >> 23, +kTopExponent) - kTopExponent;
-    if (rule_ == Rule::rows && amax == 0) return E8M0::kBias;
+    const std::uint32_t floored = std::max(magnitude_bits(amax) >> 23, +kTopExponent) - kTopExponent;
     const float ratio = amax * (1.0F / Element::largest());
-    return rule_ != Rule::moe && ratio <= E8M0::decode(0) ? 0 : exponent_rounded_up(ratio);
+    std::uint32_t byte = exponent_rounded_up(ratio);
+    if (rule_ != Rule::moe && ratio <= E8M0::decode(0)) byte = 0;
+    if (rule_ == Rule::rows && amax == 0) byte = E8M0::kBias;
+    if (rule_ == Rule::floor) byte = floored;
+    return is_finite(amax) ? byte : E8M0::kNan;
   }
 
  private:

@@ -1,4 +1,5 @@
-// When the narrow kernel on Hopper converts its tokens itself, which saves a launch.
+// Products of a few tokens on Hopper: which kernel takes them, and whether it converts the tokens, which saves a
+// launch.
 #pragma once
 
 #include "format/input.hpp"
@@ -6,10 +7,14 @@
 
 namespace blockscale::plan {
 
-/// The route of a product that has no experts, with quantized tokens held if that is quicker than expanding them.
-Route with_held_tokens(Route route, const Product& product);
+/// For products of up to kNarrowTokens.
+bool prefers_wide(std::span<const Product> products);
 
-/// The route on which that kernel quantizes each a to MXFP8, if it can. The products have one size.
+/// The route of one of those, with its tokens converted by its own kernel if that is quicker than expanding them.
+Route with_converted_tokens(const Route& route, const Product& product);
+
+/// The route on which a kernel quantizes each a to MXFP8, if one can. The products have one size. It is the kernel that
+/// would take the quantized a, so the bits are the same.
 std::optional<Route> quantizing_route(std::span<const Product> products, const Input& input,
                                       const GemmOptions& options);
 

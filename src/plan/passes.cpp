@@ -36,27 +36,6 @@ std::size_t bytes_of_parts(std::span<const Product> products, Native native, con
   return most;
 }
 
-/// The narrow kernel converts quantized tokens first or widens them as it goes, and each warp reads them all. For two
-/// octets that takes longer than the wide kernel does on the FP8 tensor cores, or with weights of over four bits.
-bool prefers_wide(std::span<const Product> products) {
-  constexpr double kLeastWeights = 8e6;
-  double weights = 0;
-  for (const Product& product : products) {
-    const auto& [a, b, epilogue] = product;
-    const Scheme scheme = route_of(product, {false, Kernel::wide}).scheme;
-    const bool is_slow = scheme == Scheme::fp8_row_blocks || decodes_fp8_blocks(scheme);
-    if (is_dense(a.kind) || is_slow || (b.bits == 4 && !folds_scales(scheme))) return false;
-    if (a.rows > kOctet) weights += (b.bits == 6 ? 0.25 : 1.0) * b.rows * b.cols;  // those are slow to decode
-  }
-  return weights >= kLeastWeights;
-}
-
-bool is_narrow(std::span<const Product> products, Backend backend, const Hardware& hardware) {
-  const bool few =
-      std::ranges::all_of(products, [](const Product& product) { return product.a.rows <= kNarrowTokens; });
-  return backend == Backend::sm90 ? few && !prefers_wide(products) : few || sm80::suits_narrow(products, hardware);
-}
-
 /// The route that all products can take with no expansion, if there is one and it is the quicker.
 std::optional<Route> ordered_route_of_all(std::span<const Product> products, Kernels kernels,
                                           const Hardware& hardware) {
@@ -74,15 +53,20 @@ std::optional<Route> ordered_route_of_all(std::span<const Product> products, Ker
 
 Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
                    const GemmOptions& options) {
-  const Kernels kernels{allows_narrow(options) && is_narrow(products, backend, hardware), main_kernel(backend),
-                        options.batch_invariant};
+  const bool few = allows_narrow(options) && std::ranges::all_of(products, [](const Product& product) {
+                     return product.a.rows <= kNarrowTokens;
+                   });
+  const bool narrow = backend == Backend::sm90
+                          ? few && !prefers_wide(products)
+                          : few || (allows_narrow(options) && sm80::suits_narrow(products, hardware));
+  const Kernels kernels{narrow, main_kernel(backend), options.batch_invariant};
   const std::optional<Route> ordered = ordered_route_of_all(products, kernels, hardware);
   const auto route = [&](const Product& product) {
     if (ordered) return *ordered;
     const std::optional<Route> native = native_route(product, Experts::none(), backend, options);
     if (native) return *native;
     const Route plain = route_of(product, kernels);
-    return backend == Backend::sm90 ? with_held_tokens(plain, product) : plain;
+    return backend == Backend::sm90 && few ? with_converted_tokens(plain, product) : plain;
   };
   if (!std::ranges::is_sorted(products, {}, route)) std::ranges::sort(products, {}, route);
 
@@ -108,7 +92,7 @@ Passes plan_passes(std::vector<Product> products, Backend backend, const Hardwar
       result.passes.push_back({way, i, i});
       used = 0;
     }
-    if (spares_expansion(way)) spared += value_bytes(products[i].a, way);
+    if (spares_expansion(way)) spared += expanded_bytes(products[i].a, expanding(way));
     ++result.passes.back().end;
     used += bytes;
     if (used > 0) result.workspace_bytes = std::max<std::size_t>(result.workspace_bytes, used + kWorkspaceAlignment);
@@ -135,7 +119,8 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
 
 std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {
   constexpr std::array kNames{"wide", "narrow", "tiled", "generic", "native"};
-  constexpr std::array kConversions{"", "; a is converted into shared memory", "; a is rounded stage by stage"};
+  constexpr std::array kConversions{"", "; a is converted into shared memory", "; a is rounded stage by stage",
+                                    "; a is converted into the ring"};
   std::string text;
   for (const Passes::Pass& pass : passes.passes) {
     const Route& route = pass.route;
@@ -153,7 +138,7 @@ std::string describe(const Passes& passes, Backend backend, const Hardware& hard
                          kConversions[static_cast<int>(route.conversion)],
                          route.splits ? "; FP16 is multiplied in two parts" : "", '\n');
     if (route.kernel == Kernel::wide) {
-      sm90::for_each_launch(passes.products_of(pass), route, hardware, options, [&](auto launched, const auto& plan) {
+      sm90::for_each_plan(passes.products_of(pass), route, hardware, options, [&](auto launched, const auto& plan) {
         text += sm90::describe(plan, route.scheme, launched);
       });
       continue;

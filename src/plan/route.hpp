@@ -57,6 +57,12 @@ constexpr bool may_need_repair(Scheme scheme) {
   return !uses_fp16(scheme) && !is_fp8_pair(scheme) && !folds_scales(scheme);
 }
 
+/// Whether the wide kernel has Conversion::in_ring.
+constexpr bool can_convert_in_ring(Scheme scheme) { return !reads_a_in_place(scheme) && !decodes_fp8_blocks(scheme); }
+
+/// Whether the narrow kernel has the other conversions.
+constexpr bool can_convert_narrowly(Scheme scheme) { return scheme < Scheme::e4m3_bf16; }
+
 /// Returns visit<scheme>().
 template <int First = 0, class Visit>
 auto with_scheme(Scheme scheme, Visit visit) {
@@ -81,11 +87,12 @@ struct Native {
   auto operator<=>(const Native&) const = default;
 };
 
-/// How the narrow kernel, on Hopper, decodes or quantizes its tokens itself.
+/// How a kernel on Hopper decodes or quantizes a few tokens itself. The first two are the narrow one's, for an octet.
 enum class Conversion : std::uint8_t {
   none,
   held,     ///< A block converts them once, into shared memory. The blocks of a cluster share that out along K.
   rounded,  ///< Each warp rounds BF16 to MXFP8 for itself, a stage at a time.
+  in_ring,  ///< Warps of the wide kernel convert each stage into its ring.
 };
 
 struct Route {

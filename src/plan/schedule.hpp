@@ -55,6 +55,11 @@ struct Schedule {
   static Schedule of_rounds(int blocks, std::int32_t rounds = std::numeric_limits<std::int32_t>::max()) {
     return {blocks < kMaxBlocks ? blocks : kMaxBlocks, 1, {}, {{{0, 0, 0, 1}}}, {{{0, 0, rounds}}}};
   }
+
+  /// One team, for whole rounds of the first group's tiles. It has at most kMaxBlocks.
+  static Schedule of_tiles(std::int32_t first, int blocks, std::int32_t rounds) {
+    return {blocks, 1, {}, {{{0, static_cast<std::uint8_t>(blocks), 0, 1}}}, {{{0, first, rounds}}}};
+  }
 };
 
 /// Steps through the tiles of one block, which has at least one.

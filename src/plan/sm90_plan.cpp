@@ -22,6 +22,12 @@ std::int64_t reading_cycles(const SchemeTraits& traits, std::span<const Problem>
   return bytes / kMemoryBytesPerCycle;
 }
 
+/// Of those rounds of a lone group in which every block has a tile. Their weights may take the longer.
+std::int64_t whole_rounds_cycles(const Workload& group, int blocks, std::int64_t reading) {
+  const int rounds = group.tiles / blocks;
+  return std::max(rounds * group.cost, reading / group.tiles * rounds * blocks);
+}
+
 /// Cuts the tokens into equal strips of at most `widest`.
 Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
   const int tokens = even_width(traits, problem.m, widest_within(traits, widest));
@@ -53,35 +59,70 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
   const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
   if (least_cost(workloads, clusters) >= to_beat) return;
   Schedule schedule{};
-  const std::int64_t cycles = balance(workloads, clusters, schedule, to_beat);
+  std::int64_t cycles = balance(workloads, clusters, schedule, to_beat);
+  if (const Workload& lone = workloads[0]; workloads.size() == 1 && tiles > clusters)
+    cycles = std::max(cycles, whole_rounds_cycles(lone, clusters, reading) + (tiles % clusters != 0 ? lone.cost : 0));
   if (cycles >= to_beat) return;
-  plan.schedule = schedule;
-  std::ranges::copy(tilings, plan.tilings.begin());
-  plan.cluster = cluster;
+  plan.storage[0].schedule = schedule;
+  std::ranges::copy(tilings, plan.storage[0].tilings.begin());
+  plan.storage[0].cluster = cluster;
+  plan.count = 1;
   plan.cycles = cycles;
 }
 
-void open_blocks(const SchemeTraits& traits, std::span<const Problem> problems, bool exchanged, Plan& plan) {
-  for (const Schedule::Team& team : std::span(plan.schedule.teams).first(plan.schedule.team_count)) {
+/// The same for a lone group's whole rounds, followed by clusters for the rest of its tiles.
+void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std::int64_t reading,
+                           const Hardware& hardware, Plan& plan) {
+  constexpr int kStartCycles = 4000;  // in which the second launch's blocks have nothing to multiply
+  const int blocks = std::min(hardware.multiprocessors, Schedule::kMaxBlocks);
+  const Workload all{tiling.strips * tiling.bands, tile_cycles(traits, tiling, 1)};
+  const int rounds = all.tiles / blocks;
+  const int rest = all.tiles % blocks;
+  if (rounds == 0 || rest == 0) return;
+  for (int cluster = 2; cluster <= std::min(kMaxCluster, tiling.stages); ++cluster) {
+    const std::int64_t last = std::max(tile_cycles(traits, tiling, cluster),
+                                       reading / all.tiles * rest + ending_cycles(tiling.tokens, cluster));
+    const std::int64_t cycles = whole_rounds_cycles(all, blocks, reading) + kStartCycles + last;
+    if (rest > hardware.clusters[cluster] || cycles >= plan.cycles - plan.cycles / 32) continue;
+    plan.storage[0] = {Schedule::of_tiles(0, blocks, rounds), {tiling}, {}, 1};
+    plan.storage[1] = {Schedule::of_tiles(rounds * blocks, rest, 1), {tiling}, {}, cluster};
+    plan.count = 2;
+    plan.cycles = cycles;
+  }
+}
+
+/// Cuts K among a cluster, puts the tiles in order, and writes out each block's first.
+void complete(std::span<const Problem> problems, Scheme scheme, Launch& launch) {
+  const bool exchanged = is_fp8_pair(scheme);
+  for (Tiling& tiling : std::span(launch.tilings).first(problems.size())) {
+    tiling.extra_stages = tiling.stages % launch.cluster;
+    tiling.stages /= launch.cluster;
+    // A stage of tokens is several times the bytes of one of weights, so tiles that run together have few strips.
+    constexpr int kFewStrips = 4;
+    tiling.bands_first = exchanged || tiling.strips > kFewStrips;
+    tiling.order =
+        tiling.bands_first ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
+  }
+  for (const Schedule::Team& team : std::span(launch.schedule.teams).first(launch.schedule.team_count)) {
     int tokens = 0;
     for (int r = team.first_run; r < team.end_run; ++r) {
-      tokens = std::max(tokens, plan.tilings[plan.schedule.runs[r].group].tokens);
+      tokens = std::max(tokens, launch.tilings[launch.schedule.runs[r].group].tokens);
     }
-    const SharedLayout layout = lay_out(traits, tokens);
+    const SharedLayout layout = lay_out(scheme, tokens);
     for (int block = team.first_block; block < team.first_block + team.blocks; ++block) {
-      TileWalk walk(plan.schedule, block);
+      TileWalk walk(launch.schedule, block);
       const int group = walk.group();
       const Place place =
-          place_of(group, plan.tilings[group], walk.tile(), {problems[group].m, problems[group].n}, exchanged);
+          place_of(group, launch.tilings[group], walk.tile(), {problems[group].m, problems[group].n}, exchanged);
       const auto last = [](Rows rows) { return static_cast<std::uint8_t>(rows.count - 1); };
-      plan.openings[block] = {place.a_rows.first,
-                              place.b_rows.first,
-                              last(place.a_rows),
-                              last(place.b_rows),
-                              static_cast<std::uint8_t>(group),
-                              place.shares_b,
-                              !walk.advance(),
-                              layout};
+      launch.openings[block] = {place.a_rows.first,
+                                place.b_rows.first,
+                                last(place.a_rows),
+                                last(place.b_rows),
+                                static_cast<std::uint8_t>(group),
+                                place.shares_b,
+                                !walk.advance(),
+                                layout};
     }
   }
 }
@@ -95,16 +136,18 @@ GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const 
     (is_fp8_pair(scheme) ? problem.n : problem.m) =
         static_cast<int>(std::min<std::int64_t>(options.expected_m, 1 << 16));
   options.expected_m = 0;
-  options.tile.tokens = std::max(make_plan(expected, scheme, hardware, options).tilings[0].tokens, kLeastBound);
+  options.tile.tokens =
+      std::max(make_plan(expected, scheme, hardware, options).storage[0].tilings[0].tokens, kLeastBound);
   return options;
 }
 
 }  // namespace
 
-SharedLayout lay_out(const SchemeTraits& traits, int tokens, int reserved) {
+SharedLayout lay_out(Scheme scheme, int tokens, int reserved) {
+  const SchemeTraits traits = traits_of(scheme);
   // Deeper queues of weights only delay the loads that are needed first.
   const int most = traits.one_ring && tokens <= 64 ? kMaxSlots : 4;
-  SharedLayout layout{static_cast<std::uint8_t>(tokens / kOctet), 2, 1};
+  SharedLayout layout{static_cast<std::uint8_t>(round_up(tokens, token_box(scheme)) / kOctet), 2, 1};
   const auto grow = [&](std::uint8_t& slots) {
     ++slots;
     if (slots > most || layout.bytes(traits) > kSharedBytes - reserved) --slots;
@@ -140,17 +183,10 @@ Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware&
     for (int cluster = 1; cluster <= (options.batch_invariant ? 1 : kMaxCluster); ++cluster) {
       consider(traits, tilings, cluster, reading, hardware, plan);
     }
+    if (problems.size() == 1 && !options.batch_invariant)
+      consider_two_launches(traits, tilings[0], reading, hardware, plan);
   }
-  for (Tiling& tiling : std::span(plan.tilings).first(problems.size())) {
-    tiling.extra_stages = tiling.stages % plan.cluster;
-    tiling.stages /= plan.cluster;
-    // A stage of tokens is several times the bytes of one of weights, so tiles that run together have few strips.
-    constexpr int kFewStrips = 4;
-    tiling.bands_first = exchanged || tiling.strips > kFewStrips;
-    tiling.order =
-        tiling.bands_first ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
-  }
-  open_blocks(traits, problems, exchanged, plan);
+  for (Launch& launch : std::span(plan.storage).first(plan.count)) complete(problems, scheme, launch);
   return plan;
 }
 
@@ -199,12 +235,16 @@ bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme or
 std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products) {
   const bool exchanged = is_fp8_pair(scheme);
   std::ostringstream text;
-  text << "  a launch of " << plan.schedule.block_count * plan.cluster << " blocks, about " << plan.cycles << " cycles";
-  if (plan.cluster > 1) text << ", with K cut in " << plan.cluster;
-
+  for (const Launch& launch : plan.launches()) {
+    const bool is_first = &launch == plan.storage.data();
+    text << (is_first ? "  a launch of " : "; then one of ") << launch.schedule.block_count * launch.cluster
+         << " blocks";
+    if (is_first) text << ", about " << plan.cycles << " cycles";
+    if (launch.cluster > 1) text << ", with K cut in " << launch.cluster;
+  }
   text << '\n';
   for (std::size_t g = 0; g < products.size(); ++g) {
-    const Tiling& tiling = plan.tilings[g];
+    const Tiling& tiling = plan.storage[0].tilings[g];
     text << "  M=" << products[g].a.rows << " N=" << products[g].b.rows << " K=" << products[g].a.cols << ": "
          << tiling.strips * tiling.bands << " tiles of " << (exchanged ? tiling.tokens : kTileRows)
          << " weight rows by " << (exchanged ? kTileRows : tiling.tokens) << " tokens\n";

@@ -35,29 +35,38 @@ struct SchemeTraits {
   int fixed_cycles;  ///< What a stage costs however few tokens it has.
   int widest = kMaxTokens;
   int sixteenths = 9;  ///< How much of the tensor cores' time adds to that cost.
+  int depth = 1;       ///< A stage is this many times kStageK.
 };
 
 constexpr SchemeTraits traits_of(Scheme scheme) {
   constexpr std::array<SchemeTraits, kSchemes> kTraits{{
-      {64, 256, 1024, 8, false, 500},                   // nvfp4_f16
-      {64, 256, 1024, 16, false, 550},                  // nvfp4_bf16
-      {64, 256, 512, 16, false, 590},                   // mxfp4_bf16
-      {96, 256, 512, 16, false, 820},                   // mxfp6_bf16
-      {128, 256, 512, 32, false, 820},                  // mxfp6_bytes_bf16
-      {128, 256, 512, 16, false, 640},                  // e4m3_bf16
-      {128, 256, 1024, 32, false, 1100, 128},           // e4m3_blocks_bf16
-      {128, 256, 0, 32, false, 400},                    // e4m3_f16
-      {128, 256, 1024, 32, false, 800, 128},            // e4m3_blocks_f16
-      {128, 128, 0, 64, true, 300},                     // fp8_plain
-      {128, 128, 1024, 64, true, 420},                  // fp8_blocks
-      {128, 128, 1536, 64, true, 500},                  // fp8_row_blocks
-      {64, 256, 1024, 32, false, 720},                  // nvfp4_bf16_ordered
-      {64, 256, 512, 32, false, 700},                   // mxfp4_bf16_ordered
-      {64, 128, 5120, 16, false, 600, kMaxTokens, 17},  // mxfp4_fp8
-      {64, 128, 5120, 32, false, 730, 128, 21},         // mxfp4_fp8_blocks
+      {64, 256, 1024, 8, false, 500},                       // nvfp4_f16
+      {64, 256, 1024, 16, false, 550},                      // nvfp4_bf16
+      {64, 256, 512, 16, false, 590},                       // mxfp4_bf16
+      {96, 256, 512, 16, false, 820},                       // mxfp6_bf16
+      {128, 256, 512, 32, false, 820},                      // mxfp6_bytes_bf16
+      {128, 256, 512, 16, false, 640},                      // e4m3_bf16
+      {128, 256, 1024, 32, false, 1100, 128},               // e4m3_blocks_bf16
+      {128, 256, 0, 32, false, 400},                        // e4m3_f16
+      {128, 256, 1024, 32, false, 800, 128},                // e4m3_blocks_f16
+      {128, 128, 0, 64, true, 300},                         // fp8_plain
+      {128, 128, 1024, 64, true, 420},                      // fp8_blocks
+      {128, 128, 1536, 64, true, 500},                      // fp8_row_blocks
+      {64, 256, 1024, 32, false, 720},                      // nvfp4_bf16_ordered
+      {64, 256, 512, 32, false, 700},                       // mxfp4_bf16_ordered
+      {128, 256, 9216, 16, false, 850, kMaxTokens, 14, 2},  // mxfp4_fp8
+      {64, 128, 5120, 32, false, 730, 128, 21},             // mxfp4_fp8_blocks
   }};
   return kTraits[static_cast<int>(scheme)];
 }
+
+/// Split tokens have two for each of the weights'.
+constexpr int stages_of(const Route& route, int k) {
+  return ceil_div(stage_count(k), traits_of(route.scheme).depth) * (route.splits ? 2 : 1);
+}
+
+/// Tokens are loaded this many at a time. Those of such a box of an FP8 pair share their block scale, if any do.
+constexpr int token_box(Scheme scheme) { return is_fp8_pair(scheme) ? 64 : reads_a_in_place(scheme) ? 32 : kOctet; }
 
 // The cost model, in cycles of one multiprocessor, fitted to an H100.
 
@@ -112,7 +121,7 @@ struct SharedLayout {
   std::uint8_t token_slots;
   std::uint8_t weight_slots;
 
-  /// In a ring of their own FP8 tokens fill half a slot, since it may have to hold a tile's 16-bit results.
+  /// In a ring of their own FP8 tokens may fill only half a slot, since it may have to hold a tile's 16-bit results.
   [[nodiscard]] constexpr int token_slot_bytes(const SchemeTraits& traits) const {
     return octets * (traits.one_ring ? kOctet * traits.token_bytes : kOctetBytes);
   }
@@ -130,7 +139,7 @@ struct SharedLayout {
 };
 
 /// For tiles of up to this many tokens, in all shared memory but what is `reserved`.
-SharedLayout lay_out(const SchemeTraits& traits, int tokens, int reserved = 0);
+SharedLayout lay_out(Scheme scheme, int tokens, int reserved = 0);
 
 /// Where a tile is. It has no rows if it is past the last.
 struct Place {
@@ -180,15 +189,23 @@ struct alignas(16) Opening {
 
 using Openings = std::array<Opening, Schedule::kMaxBlocks>;
 
-struct Plan {
+struct Launch {
   Schedule schedule;  ///< Of clusters, if tiles are cut along K. Each then has one tile.
   std::array<Tiling, kMaxGroups> tilings;
   Openings openings;
   std::int32_t cluster;  ///< The blocks that share a tile, each summing a part of K.
-  std::int64_t cycles;   ///< The model's estimate.
 };
 
-/// Plans one launch: from 1 to kMaxGroups problems, with no size of 0.
+/// If the tiles of a lone product would leave most blocks idle in their last round, a second launch has those.
+struct Plan {
+  std::array<Launch, 2> storage;
+  std::size_t count;
+  std::int64_t cycles;  ///< The model's estimate.
+
+  [[nodiscard]] std::span<const Launch> launches() const { return {storage.data(), count}; }
+};
+
+/// Plans from 1 to kMaxGroups problems, with no size of 0.
 Plan make_plan(std::span<const Problem> problems, Scheme scheme, const Hardware& hardware, const GemmOptions& options);
 
 /// The same, remembering this thread's recent answers. The result lasts until the thread's next call.
@@ -198,15 +215,16 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
 /// Whether an ordered scheme's slower decoding costs these products less than an expansion does.
 bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme ordered, const Hardware& hardware);
 
-/// Calls visit(products, plan) for each launch of a pass.
+/// Calls visit(products, plan) for each share of a pass.
 template <class Visit>
-void for_each_launch(std::span<const Product> products, const Route& route, const Hardware& hardware,
-                     const GemmOptions& options, Visit visit) {
+void for_each_plan(std::span<const Product> products, const Route& route, const Hardware& hardware,
+                   const GemmOptions& options, Visit visit) {
   for_each_share(products, [&](std::span<const Product> launched) {
     std::array<Problem, kMaxGroups> problems{};
     std::ranges::transform(launched, problems.begin(), [&](const Product& product) {
-      if (is_fp8_pair(route.scheme)) return Problem{product.b.rows, product.a.rows, stage_count(product.a.cols)};
-      return Problem{product.a.rows, product.b.rows, stage_count(product.a.cols) * (route.splits ? 2 : 1)};
+      const int stages = stages_of(route, product.a.cols);
+      if (is_fp8_pair(route.scheme)) return Problem{product.b.rows, product.a.rows, stages};
+      return Problem{product.a.rows, product.b.rows, stages};
     });
     visit(launched, cached_plan({problems.data(), launched.size()}, route.scheme, hardware, options));
   });

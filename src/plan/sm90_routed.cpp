@@ -2,19 +2,21 @@
 
 namespace blockscale::plan::sm90 {
 
-Cuts cuts_of(const RoutedPlan& plan) {
+Cuts cuts_of(const RoutedPlan& plan, int blocks) {
   const SchemeTraits traits = traits_of(plan.route.scheme);
   const int n = plan.routed.product.b.rows;
-  Cuts result{};
+  Cuts result{Divisor::of(blocks), Divisor::of(stages_of(plan.route, plan.routed.product.a.cols)), {}, {}};
   std::ranges::transform(kCutSizes, result.cuts.begin(), [&](int size) {
     const int widest = widest_within(traits, plan.most_tokens != 0 ? plan.most_tokens : size);
     const bool exchanged = is_fp8_pair(plan.route.scheme);
     const int b_rows = exchanged ? even_width(traits, n, widest) : kTileRows;
     const auto parts = static_cast<std::uint32_t>(ceil_div(n, b_rows));
-    return Cut{exchanged ? kTileRows : widest, b_rows, parts, Divisor::of(parts)};
+    const int a_rows = exchanged ? kTileRows : widest;
+    const float a_block = static_cast<float>(parts) / static_cast<float>(blocks);
+    return Cut{a_rows, b_rows, parts, a_block, Divisor::of(a_rows), Divisor::of(parts)};
   });
   for (int i = 0; i < std::ssize(result.layouts); ++i) {
-    result.layouts[i] = lay_out(traits, (i + 1) * kOctet, kExpertTableBytes);
+    result.layouts[i] = lay_out(plan.route.scheme, (i + 1) * kOctet, kExpertTableBytes);
   }
   return result;
 }

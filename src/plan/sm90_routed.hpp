@@ -16,6 +16,8 @@ struct Cut {
   std::int32_t a_rows;  ///< The most in a piece.
   std::int32_t b_rows;
   std::uint32_t b_parts;
+  float b_parts_a_block;
+  Divisor by_a_rows;
   Divisor by_b_parts;
 };
 
@@ -23,19 +25,21 @@ struct Cut {
 inline constexpr std::array kCutSizes{256, 224, 192, 160, 128, 96, 64, 32};
 
 struct Cuts {
+  Divisor by_blocks;
+  Divisor by_stages;
   std::array<Cut, kCutSizes.size()> cuts;  ///< From the largest tiles down.
   /// By the octets of the widest tile, less one.
   std::array<SharedLayout, kMaxTokens / kOctet> layouts;
 };
 
-Cuts cuts_of(const RoutedPlan& plan);
+Cuts cuts_of(const RoutedPlan& plan, int blocks);
 
 /// The most tiles that a block can get with the first cut, if a launch has this many experts.
 std::int64_t most_rounds(const RoutedPlan& plan, const Cuts& cuts, int experts, int blocks);
 
 /// Expanded tokens are copied by octets, so an expert's first piece starts with up to seven rows of its neighbour's.
 BLOCKSCALE_INLINE constexpr int first_copied_row(Scheme scheme, int first_row) {
-  return reads_a_in_place(scheme) ? first_row : first_row / kOctet * kOctet;
+  return reads_a_in_place(scheme) ? first_row : first_row & -kOctet;
 }
 
 struct Pieces {
@@ -43,11 +47,11 @@ struct Pieces {
   unsigned rows;  ///< Of each but the last.
 };
 
-BLOCKSCALE_INLINE constexpr Pieces pieces_of(Rows rows, const Cut& cut, Scheme scheme, unsigned width_step) {
-  if (rows.count == 0) return {};
-  const unsigned copied = rows.first + rows.count - first_copied_row(scheme, rows.first);
-  const unsigned count = (copied + cut.a_rows - 1) / cut.a_rows;
-  return {count, is_fp8_pair(scheme) ? kTileRows : round_up((copied + count - 1) / count, width_step)};
+BLOCKSCALE_INLINE Pieces pieces_of(Rows rows, const Cut& cut, Scheme scheme, unsigned width_step) {
+  const unsigned copied = rows.count == 0 ? 0 : rows.first + rows.count - first_copied_row(scheme, rows.first);
+  const unsigned count = cut.by_a_rows.divide(copied + cut.a_rows - 1);
+  if (is_fp8_pair(scheme)) return {count, kTileRows};
+  return {count, cut.a_rows - small_quotient(count * cut.a_rows - copied, count) / width_step * width_step};
 }
 
 /// Deals out tiles that are sorted from the dearest down. Every other round runs backwards. In the last few rounds,

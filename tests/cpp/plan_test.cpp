@@ -25,8 +25,8 @@ Hardware gpu(int multiprocessors = kH100) {
   return hardware;
 }
 
-sm90::Plan plan_one(Problem problem, Scheme scheme = Scheme::nvfp4_f16, const GemmOptions& options = {}) {
-  return sm90::make_plan({&problem, 1}, scheme, gpu(), options);
+sm90::Launch plan_one(Problem problem, Scheme scheme = Scheme::nvfp4_f16, const GemmOptions& options = {}) {
+  return sm90::make_plan({&problem, 1}, scheme, gpu(), options).launches().front();
 }
 
 /// Sizes spread evenly over their logarithm, from a fixed seed.
@@ -66,44 +66,55 @@ void expect_opens(const sm90::Opening& opening, int group, std::span<const Probl
   EXPECT_EQ(weights.count, std::min(sm90::kTileRows, problems[group].n - weights.first));
 }
 
-/// Visits the tiles as the kernel does: each exactly once, and each within its block's shared memory.
-void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Scheme scheme, const Hardware& hardware) {
+using Visits = std::vector<std::vector<int>>;  ///< To each tile of each group.
+
+/// Visits the tiles as the kernel does, each within its block's shared memory.
+void visit(const sm90::Launch& launch, std::span<const Problem> problems, Scheme scheme, const Hardware& hardware,
+           Visits& visits) {
   const sm90::SchemeTraits traits = sm90::traits_of(scheme);
-  std::vector<std::vector<int>> visits;
   for (std::size_t g = 0; g < problems.size(); ++g) {
-    const sm90::Tiling& tiling = plan.tilings[g];
+    const sm90::Tiling& tiling = launch.tilings[g];
     ASSERT_EQ(tiling.strips, ceil_div(problems[g].m, tiling.tokens));
     ASSERT_EQ(tiling.bands, ceil_div(problems[g].n, sm90::kTileRows));
     ASSERT_EQ(tiling.tokens % traits.width_step, 0);
     ASSERT_LE(tiling.tokens, traits.widest);
     ASSERT_GE(tiling.stages, 1);
-    ASSERT_EQ(tiling.stages * plan.cluster + tiling.extra_stages, problems[g].stages);
-    visits.emplace_back(tiling.strips * tiling.bands);
+    ASSERT_EQ(tiling.stages * launch.cluster + tiling.extra_stages, problems[g].stages);
+    visits[g].resize(static_cast<std::size_t>(tiling.strips) * tiling.bands);
   }
-  ASSERT_LE(plan.schedule.block_count, plan.cluster == 1 ? hardware.multiprocessors : hardware.clusters[plan.cluster]);
-  for (int block = 0; block < plan.schedule.block_count; ++block) {
-    const sm90::SharedLayout& layout = plan.openings[block].layout;
-    ASSERT_NO_FATAL_FAILURE(expect_sound(layout, traits, plan.cluster));
-    TileWalk walk(plan.schedule, block);
+  ASSERT_LE(launch.schedule.block_count,
+            launch.cluster == 1 ? hardware.multiprocessors : hardware.clusters[launch.cluster]);
+  for (int block = 0; block < launch.schedule.block_count; ++block) {
+    const sm90::SharedLayout& layout = launch.openings[block].layout;
+    ASSERT_NO_FATAL_FAILURE(expect_sound(layout, traits, launch.cluster));
+    TileWalk walk(launch.schedule, block);
     int tiles = 0;
     do {
-      const sm90::Tiling& tiling = plan.tilings[walk.group()];
+      const sm90::Tiling& tiling = launch.tilings[walk.group()];
       auto [strip, band] = tiling.order.place_of(walk.tile());
       if (tiling.bands_first) std::swap(strip, band);
       ASSERT_LT(strip, static_cast<unsigned>(tiling.strips));
       ++visits.at(walk.group()).at(band * tiling.strips + strip);
       ASSERT_LE(tiling.tokens, layout.octets * kOctet);
-      ASSERT_TRUE(++tiles == 1 || plan.cluster == 1);
-      if (tiles == 1) expect_opens(plan.openings[block], walk.group(), problems, tiling, {strip, band}, scheme);
+      ASSERT_TRUE(++tiles == 1 || launch.cluster == 1);
+      if (tiles == 1) expect_opens(launch.openings[block], walk.group(), problems, tiling, {strip, band}, scheme);
     } while (walk.advance());
-    ASSERT_EQ(plan.openings[block].is_only, tiles == 1);
+    ASSERT_EQ(launch.openings[block].is_only, tiles == 1);
   }
-  for (const std::vector<int>& group : visits) ASSERT_EQ(group, std::vector<int>(group.size(), 1));
+}
+
+void expect_sound(const sm90::Plan& plan, std::span<const Problem> problems, Scheme scheme, const Hardware& hardware) {
+  Visits visits(problems.size());
+  for (const sm90::Launch& launch : plan.launches())
+    ASSERT_NO_FATAL_FAILURE(visit(launch, problems, scheme, hardware, visits));
+  for (const std::vector<int>& group : visits)
+    ASSERT_EQ(group, std::vector<int>(std::max<std::size_t>(group.size(), 1), 1));
 }
 
 TEST(Plan, CoversEveryTileOnceOnAnyGpu) {
   Sizes sizes;
   std::set<int> clusters;
+  int with_two_launches = 0;
   for (int i = 0; i < 3000; ++i) {
     const std::vector<Problem> problems = sizes.problems();
     const Hardware hardware = gpu(std::array{kH100, 114, 16, 1, 300, kH100, 78}[i % 7]);
@@ -113,8 +124,10 @@ TEST(Plan, CoversEveryTileOnceOnAnyGpu) {
     SCOPED_TRACE(i);
     const sm90::Plan plan = sm90::make_plan(problems, scheme, hardware, options);
     ASSERT_NO_FATAL_FAILURE(expect_sound(plan, problems, scheme, hardware));
-    clusters.insert(plan.cluster);
+    clusters.insert(plan.launches().front().cluster);
+    with_two_launches += plan.count == 2 ? 1 : 0;
   }
+  EXPECT_GT(with_two_launches, 5);
   EXPECT_EQ(std::ssize(clusters), kMaxCluster);
 }
 
@@ -142,7 +155,7 @@ TEST(Plan, NoBlockHasMuchMoreThanItsShare) {
 }
 
 TEST(Plan, SmallProductsSpreadOverTheGpuAndLargeOnesTakeWideTiles) {
-  const sm90::Plan small = plan_one({384, 3072, 32});
+  const sm90::Launch small = plan_one({384, 3072, 32});
   EXPECT_GT(small.schedule.block_count * small.cluster, 90);
   EXPECT_GE(plan_one({8192, 8192, 64}).tilings[0].tokens, 192);
 }
@@ -152,6 +165,25 @@ TEST(Plan, KIsCutForFewLongTilesButNeverForInvariantRows) {
   EXPECT_EQ(plan_one({64, 576, 128}, Scheme::nvfp4_f16, {.batch_invariant = true}).cluster, 1);
 }
 
+TEST(Plan, ClustersTakeALastRoundThatWouldBeMostlyIdle) {
+  const auto launches = [](int bands, int stages, const GemmOptions& options = {}) {
+    const Problem problem{32, bands * sm90::kTileRows, stages};
+    return sm90::make_plan({&problem, 1}, Scheme::nvfp4_bf16, gpu(), options).count;
+  };
+  EXPECT_EQ(launches(kH100 + 10, 60), 2U);
+  EXPECT_EQ(launches(kH100 + 10, 4), 1U);
+  EXPECT_EQ(launches(kH100 + 100, 60), 1U);
+  EXPECT_EQ(launches(kH100 + 10, 60, {.batch_invariant = true}), 1U);
+}
+
+TEST(Plan, ConvertersKeepTheirSlotsFromLapToLap) {
+  for (int i = 0; i < kSchemes; ++i) {
+    const auto scheme = static_cast<Scheme>(i);
+    const int tokens = round_up(kNarrowTokens, sm90::traits_of(scheme).width_step);
+    EXPECT_TRUE(!can_convert_in_ring(scheme) || sm90::lay_out(scheme, tokens).token_slots % 2 == 0);
+  }
+}
+
 TEST(Plan, TheExpectedMBoundsTheTile) {
   EXPECT_EQ(plan_one({8192, 8192, 64}, Scheme::nvfp4_f16, {.expected_m = 32}).tilings[0].tokens, 64);
 }
@@ -159,7 +191,7 @@ TEST(Plan, TheExpectedMBoundsTheTile) {
 TEST(Plan, TheCacheTellsCallsApart) {
   const std::array<Problem, 1> problem{{{512, 4096, 8}}};
   const auto cached = [&](Scheme scheme, int multiprocessors, int tokens) {
-    return sm90::cached_plan(problem, scheme, gpu(multiprocessors), {.tile = {0, tokens}});
+    return sm90::cached_plan(problem, scheme, gpu(multiprocessors), {.tile = {0, tokens}}).launches().front();
   };
   EXPECT_EQ(cached(Scheme::nvfp4_f16, kH100, 64).tilings[0].tokens, 64);
   EXPECT_EQ(cached(Scheme::nvfp4_f16, kH100, 8).tilings[0].tokens, 8);
@@ -177,11 +209,10 @@ TEST(Plan, MoreWarpsShareANarrowTileWhenTilesAreFew) {
   EXPECT_EQ(warps(16, 4096, 7168), 1);
 }
 
-TEST(Plan, FewTokensOfSixteenBitsTakeOneLaunchOfTheNarrowKernel) {
+TEST(Plan, FewTokensOfSixteenBitsNeedNoExpansion) {
   for (int b = 0; b <= static_cast<int>(Kind::fp8_block); ++b) {
     for (const Kind a : {Kind::bfloat16, Kind::float16}) {
       const Passes passes = plan_passes({product(a, static_cast<Kind>(b), 16, 4096, 2880)}, Backend::sm90, gpu(), {});
-      EXPECT_EQ(passes.passes.at(0).route.kernel, Kernel::narrow);
       EXPECT_FALSE(passes.passes.at(0).route.expands);
       EXPECT_EQ(passes.workspace_bytes, 0U);
     }
@@ -226,21 +257,31 @@ TEST(Plan, LargeFp8PairsLeaveTheNarrowKernelAfterOneOctet) {
   EXPECT_EQ(kernel(8, 4096), Kernel::narrow);
   EXPECT_EQ(kernel(9, 4096), Kernel::wide);
   EXPECT_EQ(kernel(16, 576), Kernel::narrow);
+  EXPECT_EQ(kernel(1, 20000), Kernel::wide);
 }
 
-TEST(Plan, SoDoQuantizedTokensWithWideOrFoldedWeights) {
-  const auto kernel = [](Kind a, Kind b, int m, int n) {
-    Product prepared = product(a, b, m, n, 7168);
-    prepared.b.tiled = true;
-    return passes_of(prepared).passes.at(0).route.kernel;
+TEST(Plan, TheWideKernelConvertsTwoOctetsOrThoseForWeightsOfAByte) {
+  const auto in_ring = [](Kind a, Kind b, int m, int n = 2048) {
+    return passes_of(product(a, b, m, n, 7168)).passes.at(0).route.conversion == Conversion::in_ring;
   };
-  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp8, 8, 2048), Kernel::narrow);
-  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp8, 9, 2048), Kernel::wide);
-  EXPECT_EQ(kernel(Kind::fp8, Kind::mxfp4, 9, 2048), Kernel::wide);
-  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp6_e2m3, 9, 2048), Kernel::narrow);
-  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp6_e2m3, 9, 8192), Kernel::wide);
-  EXPECT_EQ(kernel(Kind::mxfp8, Kind::mxfp4, 9, 8192), Kernel::narrow);
-  EXPECT_EQ(kernel(Kind::bfloat16, Kind::mxfp8, 9, 8192), Kernel::narrow);
+  EXPECT_TRUE(in_ring(Kind::mxfp8, Kind::mxfp8, 1));
+  EXPECT_TRUE(in_ring(Kind::nvfp4, Kind::nvfp4, 9));
+  EXPECT_TRUE(in_ring(Kind::bfloat16, Kind::mxfp8, 9));
+  EXPECT_FALSE(in_ring(Kind::mxfp8, Kind::mxfp6_e2m3, 8));
+  EXPECT_FALSE(in_ring(Kind::mxfp8, Kind::mxfp8, 17));
+  EXPECT_FALSE(in_ring(Kind::bfloat16, Kind::mxfp8, 9, 256));
+  EXPECT_FALSE(in_ring(Kind::bfloat16, Kind::mxfp4, 9));
+  EXPECT_FALSE(in_ring(Kind::float16, Kind::mxfp8, 9));
+}
+
+TEST(Plan, QuantizingTakesTheKernelThatQuantizedTokensWould) {
+  for (int i = 0; i < 4 * kNarrowTokens; ++i) {
+    const Kind b = std::array{Kind::nvfp4, Kind::mxfp6_e2m3, Kind::mxfp8, Kind::fp8}[i % 4];
+    const auto with = [&](Kind a) { return product(a, b, 1 + i / 4, 4096, 7168); };
+    const std::optional<Passes> fused = plan_quantizing_pass({with(Kind::bfloat16)}, {}, Format::mxfp8, Rule::ceil, {});
+    EXPECT_TRUE(fused && fused->passes.at(0).route.kernel == passes_of(with(Kind::mxfp8)).passes.at(0).route.kernel)
+        << i;
+  }
 }
 
 TEST(Plan, ExpertsHaveATailIfTheirBlocksTakeSeveralRounds) {
@@ -260,34 +301,33 @@ TEST(Plan, ExpertsHaveATailIfTheirBlocksTakeSeveralRounds) {
 
 TEST(Plan, TokensAreRoundedInTheLoopWhereThatCostsLittle) {
   const auto in_loop = [](Kind a, Kind b, int n, std::size_t batches, const Input& input = {}) {
-    const std::vector products(batches, product(a, b, 16, n, 4096));
+    const std::vector products(batches, product(a, b, 8, n, 4096));
     const std::optional<Passes> passes = plan_quantizing_pass(products, input, Format::mxfp8, Rule::ceil, {});
     EXPECT_TRUE(passes && passes->workspace_bytes == 0);
     return passes && passes->passes.at(0).route.conversion == Conversion::rounded;
   };
   EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 1));
-  EXPECT_TRUE(in_loop(Kind::bfloat16, Kind::mxfp8, 32768, 1));
   EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 32768, 1));
   EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 8));
-  EXPECT_FALSE(in_loop(Kind::float16, Kind::mxfp8, 4096, 1));
-  EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp8, 4096, 1, Input::of({.span = 64, .span_stride = 128})));
+  EXPECT_FALSE(in_loop(Kind::float16, Kind::mxfp4, 4096, 1));
+  EXPECT_FALSE(in_loop(Kind::bfloat16, Kind::mxfp4, 4096, 1, Input::of({.span = 64, .span_stride = 128})));
 }
 
 TEST(Plan, MoreBlocksShareLongerTokens) {
   const auto cluster = [](int m, int n, int k) {
     const Route held{.kernel = Kernel::narrow,
-                     .scheme = Scheme::e4m3_bf16,
+                     .scheme = Scheme::mxfp4_bf16,
                      .expands = false,
                      .splits = false,
                      .conversion = Conversion::held};
-    const sm80::Block block = sm80::block_of(std::vector{product(Kind::mxfp8, Kind::mxfp8, m, n, k)}, held, gpu());
+    const sm80::Block block = sm80::block_of(std::vector{product(Kind::mxfp8, Kind::mxfp4, m, n, k)}, held, gpu());
     EXPECT_LE(sm80::shared_bytes(held, block), 64 * 1024);
     return block.cluster;
   };
   EXPECT_EQ(cluster(3, 70, 1184), 1);
   EXPECT_EQ(cluster(7, 200, 3104), 2);
-  EXPECT_EQ(cluster(11, 290, 8352), 8);
-  EXPECT_EQ(cluster(16, 40, 1 << 20), 8);
+  EXPECT_EQ(cluster(8, 290, 8352), 8);
+  EXPECT_EQ(cluster(5, 40, 1 << 20), 8);
 }
 
 void expect_workspace_within_limit(const std::vector<Product>& products, std::size_t passes_expected) {
@@ -338,7 +378,7 @@ void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
 
 TEST(Plan, TilesThatRunTogetherShareTheirTokens) {
   const std::vector<Problem> problems(8, {2400, 4096, 56});
-  const sm90::Plan plan = sm90::make_plan(problems, Scheme::nvfp4_f16, gpu(kH100), {});
+  const sm90::Launch plan = sm90::make_plan(problems, Scheme::nvfp4_f16, gpu(kH100), {}).launches().front();
   std::set<std::pair<int, int>> strips;
   for (const sm90::Opening& opening : std::span(plan.openings).first(plan.schedule.block_count))
     strips.emplace(opening.group, opening.a_first);
@@ -366,7 +406,7 @@ TEST(Plan, EveryCutOfAnExpertCoversItsRows) {
     const auto scheme = static_cast<Scheme>(i % kSchemes);
     const RoutedProduct routed{product(Kind::bfloat16, Kind::nvfp4, 1, sizes.up_to(20000), 128), Experts::none()};
     const sm90::Cuts cuts =
-        sm90::cuts_of({routed, {Kernel::wide, scheme, false, false}, 1, i % 5 == 0 ? sizes.up_to(300) : 0, 0});
+        sm90::cuts_of({routed, {Kernel::wide, scheme, false, false}, 1, i % 5 == 0 ? sizes.up_to(300) : 0, 0}, 132);
     for (const sm90::Cut& cut : cuts.cuts) {
       ASSERT_NO_FATAL_FAILURE(expect_sound({sizes.up_to(100), sizes.up_to(5000)}, cut, scheme)) << i;
     }

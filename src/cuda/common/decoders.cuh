@@ -250,11 +250,21 @@ struct E4m3ToBf16 : MxDecoder<8> {
   }
 
   __device__ static uint4 decode(const Codes<8>& codes, const Scale& scale, int eighth) {
-    const auto two = [&](int i) { return __half22float2(e4m3_pair(codes[2 * eighth + i / 4], i / 2 % 2)); };
-    const std::array<float2, 4> v{two(0), two(2), two(4), two(6)};
+    const std::array<float2, 4> v = widen(codes, eighth);
     return times({top_halves(v[0].x, v[2].x), top_halves(v[1].x, v[3].x), top_halves(v[0].y, v[2].y),
                   top_halves(v[1].y, v[3].y)},
                  scale);
+  }
+
+  __device__ static uint4 decode_in_order(const Codes<8>& codes, const Scale& scale, int eighth) {
+    const std::array<float2, 4> v = widen(codes, eighth);
+    return times(each_pair({0, 1, 2, 3}, [&](std::uint32_t i) { return top_halves(v[i].x, v[i].y); }), scale);
+  }
+
+ private:
+  __device__ static std::array<float2, 4> widen(const Codes<8>& codes, int eighth) {
+    const auto two = [&](int i) { return __half22float2(e4m3_pair(codes[2 * eighth + i / 2], i % 2)); };
+    return {two(0), two(1), two(2), two(3)};
   }
 };
 
@@ -274,7 +284,17 @@ struct E4m3ToF16 {
     const std::uint32_t odd = __byte_perm(codes[2 * eighth], codes[2 * eighth + 1], 0x7351);
     return bits_as<uint4>(std::array{e4m3_pair(even, 0), e4m3_pair(even, 1), e4m3_pair(odd, 0), e4m3_pair(odd, 1)});
   }
+
+  __device__ static uint4 decode_in_order(const Codes<8>& codes, const Scale& /*scale*/, int eighth) {
+    return each_pair({0, 1, 2, 3}, [&](std::uint32_t i) {
+      return bits_as<std::uint32_t>(e4m3_pair(codes[2 * eighth + i / 2], static_cast<int>(i % 2)));
+    });
+  }
 };
+
+/// A decoder to which the order of K costs nothing more.
+template <class Decoder>
+concept Orderly = requires { &Decoder::decode_in_order; };
 
 /// In the order of plan::Scheme. Those that multiply on the FP8 tensor cores have one only for its sizes.
 using Decoders =

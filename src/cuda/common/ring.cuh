@@ -11,9 +11,10 @@ struct WarpBarriers {
   __device__ static void wait(ptx::Shared barrier, std::uint32_t parity) { ptx::barrier_wait(barrier, parity); }
 
   /// Once for the whole warp.
-  __device__ static void arrive(ptx::Shared barrier) {
+  template <class... Each>
+  __device__ static void arrive(Each... barriers) {
     __syncwarp();
-    if (ptx::elect_one()) ptx::barrier_arrive(barrier);
+    if (ptx::elect_one()) (ptx::barrier_arrive(barriers), ...);
   }
 };
 
@@ -54,6 +55,13 @@ class RingOf {
   [[nodiscard]] __device__ bool is_filled() const { return ptx::barrier_test(filled(), lap_); }
   __device__ void wait_filled() const { Barriers::wait(filled(), lap_); }
   __device__ void release() const { Barriers::arrive(released()); }
+  __device__ void release_with(const RingOf& other) const { Barriers::arrive(released(), other.released()); }
+
+  /// Where the warp has itself loaded what TMA wrote. An arrival does not wait for loads, so TMA could overtake them.
+  __device__ void release_after_loads() const {
+    ptx::fence_async_proxy();
+    release();
+  }
 
   __device__ void advance() {
     if (++index_ == slots_) {

@@ -30,26 +30,25 @@ class Exchange {
     ptx::fence_barrier_init();
   }
 
-  template <int Tokens>
   [[nodiscard]] __device__ WarpTile summed_tile() const {
-    return WarpTile::of<Tokens>(work_, work_.band - rank_ + block_, warp_);
+    return WarpTile::of<plan::kOctet>(work_, work_.band - rank_ + block_, warp_);
   }
 
   /// All threads of the cluster call it. It leaves the sums in that warp's part, over the tokens, and returns the
   /// doubts that this block has received, joined.
-  template <int Octets, class Sums>
+  template <class Sums>
   __device__ __forceinline__ std::uint32_t deliver(const Parts& all, const Sums& sums, std::uint32_t doubt) const {
     doubt = __reduce_or_sync(~0U, doubt);
     if (alone_) {
       __syncthreads();
-      all.write<Octets>(warp_, sums);
+      all.write<1>(warp_, sums);
       memory_.doubts[warp_] = doubt;
       __syncthreads();
     } else {
       ptx::cluster_arrive_relaxed();
       ptx::cluster_wait();
       const ptx::Shared arrived = ptx::in_block(barrier(), block_);
-      all.each_quad<Octets>(warp_, sums, [&](int token, float* to, float4 quad) {
+      all.each_quad<1>(warp_, sums, [&](int token, float* to, float4 quad) {
         if (token < work_.tokens.count) ptx::send(ptx::in_block(ptx::shared_address(to), block_), quad, arrived);
       });
       if (threadIdx.x % 32 == 0)

@@ -24,22 +24,20 @@ class HeldTokens {
     step_ = (share.count >> params.cluster_shift) * stage_bytes;
     stage_ = shared + (share.index >> params.cluster_shift) * stage_bytes - step_;
     place_ = ptx::opaque(token_place<kLineBytes>(lane / 4 & ((1 << line_shift(work)) - 1), lane % 4 * 4));
-    octet_bytes_ = stage_bytes > plan::kOctetBytes ? plan::kOctetBytes : 0;
   }
 
   __device__ static void fetch(int /*stage*/) {}
   __device__ static void prepare() {}
   __device__ void advance() { stage_ += step_; }
 
-  [[nodiscard]] __device__ uint4 read(int octet, int eighth) const {
-    return ptx::load_shared_16(stage_ + octet * octet_bytes_ + (place_ ^ eighth * 16));
+  [[nodiscard]] __device__ uint4 read(int /*octet*/, int eighth) const {
+    return ptx::load_shared_16(stage_ + (place_ ^ eighth * 16));
   }
 
  private:
   ptx::Shared stage_;
   int step_;
   unsigned place_;
-  int octet_bytes_;
 };
 
 }  // namespace blockscale::cuda::sm80

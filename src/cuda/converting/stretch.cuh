@@ -1,9 +1,9 @@
 // Brings a stretch of the tokens into shared memory. Its instructions delay the first sums, so they are few.
 #pragma once
 
+#include "cuda/common/rounding.cuh"
 #include "cuda/common/token_decoders.cuh"
 #include "cuda/converting/held.cuh"
-#include "cuda/converting/rounding.cuh"
 
 namespace blockscale::cuda::sm80 {
 
@@ -14,18 +14,20 @@ class Stretch {
  public:
   /// `begin` is the cluster's first stage.
   __device__ Stretch(const Params& params, const Work& work, int begin, ptx::Shared shared)
-      : params_(params), a_(work.group.product.a), quarter_(ptx::opaque(threadIdx.x) % 4) {
+      : params_(params),
+        a_(work.group.product.a),
+        quarter_(ptx::opaque(threadIdx.x) % 4),
+        row_(min(token_of(work), work.tokens.count - 1)),
+        scales_(a_, row_, static_cast<int>(quarter_) * kRun) {
     const unsigned line = ptx::opaque(threadIdx.x) / 4;
     const int shift = line_shift(work);
-    const int token = static_cast<int>(line) & ((1 << shift) - 1);
+    const int token = token_of(work);
     token_bit_ = token < work.tokens.count ? 1U << token : 0;
-    row_ = min(token, work.tokens.count - 1);
     first_ = begin + static_cast<int>((line >> shift << params.cluster_shift) + ptx::block_in_cluster());
     step_ = kLines >> shift << params.cluster_shift;
     end_ = min(begin + kHeldRuns * step_, plan::stage_count(a_.cols));
     start_ = shared + line * kLineBytes + token_place<kLineBytes>(token % 2, 0) % kLineBytes;
     codes_ = ptx::opaque(a_.codes + row_ * a_.code_stride);
-    scales_ = a_.kind <= Kind::mxfp8 ? ptx::opaque(a_.scale_at(row_, quarter_ * kRun)) : nullptr;
   }
 
   /// The stage that follows the cluster's.
@@ -58,7 +60,7 @@ class Stretch {
 #pragma unroll 1
     for (int stage = first_; __any_sync(~0U, stage < end_) != 0; stage += step_, line += kLines * kLineBytes) {
       __syncwarp();
-      const Converted run = !Fp16 && params_.quantizes ? quantize_values(line, stage) : convert_codes(line, stage);
+      const ConvertedRun run = !Fp16 && params_.quantizes ? quantize_values(line, stage) : convert_codes(line, stage);
       fit &= run.fits || stage >= end_;
       __syncwarp();
 #pragma unroll
@@ -70,10 +72,9 @@ class Stretch {
  private:
   static constexpr int kLines = kMostLines / kHeldRuns;  ///< That a block converts at once.
 
-  struct Converted {
-    std::array<uint4, 4> eighths;
-    bool fits;
-  };
+  __device__ static int token_of(const Work& work) {
+    return static_cast<int>(threadIdx.x / 4) & ((1 << line_shift(work)) - 1);
+  }
 
   /// `line` is the place of its first piece.
   [[nodiscard]] __device__ static ptx::Shared place(ptx::Shared line, unsigned piece) {
@@ -83,11 +84,7 @@ class Stretch {
   [[nodiscard]] __device__ int col_of(int stage) const { return stage * plan::kStageK + quarter_ * kRun; }
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t load_scales(int stage) const {
-    if (scales_ == nullptr || stage >= end_ || col_of(stage) >= a_.cols)
-      return a_.kind == Kind::nvfp4 ? 0 : E8M0::kBias;
-    const unsigned step = a_.interleaved ? Interleaved::kAtomBytes : Interleaved::kBlocks;
-    if (a_.kind != Kind::nvfp4) return *ptx::advanced(scales_, stage, step);
-    return *reinterpret_cast<const std::uint16_t*>(ptx::advanced(scales_, stage, 2 * step));
+    return scales_.load(stage, stage < end_ && col_of(stage) < a_.cols, a_.kind == Kind::nvfp4);
   }
 
   /// The thread's run of a line, as it was stored.
@@ -106,41 +103,33 @@ class Stretch {
     return bits_as<Codes<Bits>>(pieces);
   }
 
-  __device__ __forceinline__ Converted convert_codes(ptx::Shared line, int stage) {
+  __device__ __forceinline__ ConvertedRun convert_codes(ptx::Shared line, int stage) {
     const std::uint32_t bytes = next_scales_;
     next_scales_ = load_scales(stage + step_);
-    Converted run;
+    ConvertedRun run;
     with_token_decoder(a_, Fp16, [&]<class Decoder>(const Decoder& decoder) BLOCKSCALE_INLINE_LAMBDA {
-      const auto codes = read_run<Decoder::kBits>(line);
-      const auto scale = token_scale<Decoder>(bytes);
-#pragma unroll
-      for (int eighth = 0; eighth < 4; ++eighth) run.eighths[eighth] = decoder.decode(codes, scale, eighth);
-      run.fits = true;
-      if constexpr (Decoder::kHasLimits) run.fits = bytes == E8M0::kNan || Decoder::strain(codes, bytes) < kTooLarge;
+      run = ConvertedRun::of(decoder, read_run<Decoder::kBits>(line), bytes);
     });
     return run;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Converted quantize_values(ptx::Shared line, int stage) const {
+  [[nodiscard]] __device__ __forceinline__ ConvertedRun quantize_values(ptx::Shared line, int stage) const {
     Codes<16> values = read_run<16>(line);
-    Converted run;
-    run.fits = quantize_run(values, params_.quantizing, a_, row_, col_of(stage));
-#pragma unroll
-    for (int eighth = 0; eighth < 4; ++eighth) run.eighths[eighth] = reorder(eighth_of(values, eighth));
-    return run;
+    const bool fits = quantize_run(values, params_.quantizing, a_, row_, col_of(stage));
+    return ConvertedRun::of(values, fits);
   }
 
   const Params& params_;
   const Matrix& a_;
   unsigned quarter_;
-  std::uint32_t token_bit_;  ///< Or 0 if the lines are past the last token's.
   int row_;
+  RunScales scales_;
+  std::uint32_t token_bit_;  ///< Or 0 if the lines are past the last token's.
   int first_;
   int step_;
   int end_;
   ptx::Shared start_;
   const std::uint8_t* codes_;
-  const std::uint8_t* scales_;
   std::uint32_t next_scales_ = 0;
 };
 

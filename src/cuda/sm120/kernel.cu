@@ -21,8 +21,7 @@ __device__ __forceinline__ void sum_with(const Params& params, const Tile& tile,
     for (int stage = tile.first_stage; stage < tile.end_stage; ++stage) {
       ring.wait_filled();
       loop.template add<Chunks>(ring.slot(), sums);
-      ptx::fence_async_proxy();  // or TMA could overwrite what a load has yet to read
-      ring.release();
+      ring.release_after_loads();
       ring.advance();
     }
   };

@@ -19,8 +19,8 @@ const void* kernel_of(const plan::Route& route, const Block& block) {
     constexpr Scheme kLoop = !plan::decodes_fp8_blocks(S) ? std::min(S, Scheme::fp8_plain)
                              : plan::uses_fp16(S)         ? Scheme::e4m3_f16
                                                           : Scheme::e4m3_bf16;
-    if constexpr (is_built(Backend::sm90) && !plan::reads_a_in_place(S)) {
-      if (route.conversion != Conversion::none) return converting_kernel<kLoop>(route.conversion, block.tokens);
+    if constexpr (is_built(Backend::sm90) && plan::can_convert_narrowly(S)) {
+      if (route.conversion != Conversion::none) return converting_kernel<S>(route.conversion);
     }
     return kernel<kLoop>(route.splits, block.tokens);
   });
@@ -62,7 +62,8 @@ cudaError_t load_kernels(bool on_hopper) {
     const auto scheme = static_cast<Scheme>(index);
     for (const int tokens : {plan::kOctet, plan::kNarrowTokens, kTiledTokens}) {
       for (const bool splits : {false, true}) allow({{}, scheme, false, splits}, {tokens, 1});
-      if (!is_built(Backend::sm90) || !on_hopper || tokens == kTiledTokens || plan::is_fp8_pair(scheme)) continue;
+      if (!is_built(Backend::sm90) || !on_hopper || tokens != plan::kOctet || !plan::can_convert_narrowly(scheme))
+        continue;
       for (const Conversion conversion : {Conversion::held, Conversion::rounded})
         allow({{}, scheme, false, false, {}, conversion}, {.tokens = tokens, .warps_a_tile = 1, .lines = kMostLines});
     }

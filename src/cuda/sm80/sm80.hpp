@@ -46,7 +46,7 @@ const void* kernel(bool splits, int tokens);
 
 /// The same for routes that convert their tokens, from converting/instance.cu. Only Hopper has these.
 template <plan::Scheme S>
-const void* converting_kernel(plan::Conversion conversion, int tokens);
+const void* converting_kernel(plan::Conversion conversion);
 
 /// Once for each device.
 cudaError_t load_kernels(bool on_hopper);

@@ -22,8 +22,8 @@ class Stream {
 
   static constexpr bool kTiled = Octets * kOctet == kTiledTokens;
 
-  /// 16-bit tokens are put in the decoders' order, or else the weights in theirs, whichever are fewer.
-  static constexpr bool kReordersWeights = !kFp8Tokens && Octets > kRows;
+  /// Whether weights are put in the order of K, or else tokens in the decoders'. It is whichever costs less.
+  static constexpr bool kInOrder = Orderly<Decoder> || Octets > kRows;
 
   /// With E4M3 weights, each stage is summed alone and then multiplied by its FP32 scales, if it has any.
   static constexpr bool kPromotes = S >= Scheme::e4m3_bf16;
@@ -238,23 +238,26 @@ class Stream {
   /// An eighth of the lane's run of an octet of tokens, in the order of `decode`.
   template <class Tokens>
   __device__ __forceinline__ static uint4 read_tokens(const Tokens& tokens, int octet, int eighth) {
-    if constexpr (Tokens::kDecoded || kReordersWeights) return tokens.read(octet, eighth);
-    if constexpr (!kFp8Tokens) return reorder(tokens.read(octet, eighth));
-    const uint4 codes = tokens.read(octet, eighth / 2);
-    return E4m3ToF16::decode({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
+    if constexpr (kFp8Tokens) {
+      const uint4 codes = tokens.read(octet, eighth / 2);
+      return E4m3ToF16::decode_in_order({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
+    } else {
+      return Tokens::kDecoded || kInOrder ? tokens.read(octet, eighth) : reorder(tokens.read(octet, eighth));
+    }
   }
 
   /// With `Folds` a decoder's two factors are one, which gives the same values.
   template <bool Folds>
   [[nodiscard]] __device__ __forceinline__ uint4 decode(const Codes<kBits>& codes, const Decoder::Scale& scale,
                                                         int eighth) const {
+    if constexpr (Orderly<Decoder>) return Decoder::decode_in_order(codes, scale, eighth);
     uint4 values;
     if constexpr (Folds) {
       values = times(decoder_.place(codes, eighth), __hmul2(scale, decoder_.unplace()));
     } else {
       values = decoder_.decode(codes, scale, eighth);
     }
-    return kReordersWeights ? reorder(values) : values;
+    return kInOrder ? reorder(values) : values;
   }
 
   template <bool Folds = false, class Tokens>

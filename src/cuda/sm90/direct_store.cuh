@@ -47,20 +47,9 @@ class DirectStore {
   /// Only the first octet and the last `Step` of the tokens may be absent.
   template <int Tokens, int Step>
   __device__ __forceinline__ void store(const Sums<Tokens>& sums, std::array<float, 2> factors) const {
-    if constexpr (Exchanged) {  // neighbouring lanes trade pairs, so that four of them fill a sector
-      const std::array to{row(0), row(kOctet)};
-#pragma unroll
-      for (int first = 0; first < Tokens; first += 2 * kOctet) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const auto pair = [&](int at) { return round({sums[at] * factors[i], sums[at + 1] * factors[i]}); };
-          const std::uint32_t left = pair(first / 2 + 2 * i);
-          const std::uint32_t right = pair(first / 2 + 4 + 2 * i);
-          const std::uint32_t traded = __shfl_xor_sync(~0U, is_odd() ? left : right, 1);
-          ptx::store_if(i * kOctet < rows_left() && (first < Tokens - Step || first < columns_left()),
-                        to[i] + first * kBytes, is_odd() ? uint2{traded, right} : uint2{left, traded});
-        }
-      }
+    if constexpr (Exchanged) {
+      __any_sync(~0U, has(kHalf)) != 0 ? store_exchanged<Tokens, Step, true>(sums, factors)
+                                       : store_exchanged<Tokens, Step, false>(sums, factors);
     } else if (columns_left() > 0) {
 #pragma unroll
       for (int first = 0; first < Tokens; first += kOctet) {
@@ -108,9 +97,31 @@ class DirectStore {
     return static_cast<int>(rest_ >> kColumnsBit & kCountMask) - kSlack;
   }
 
-  [[nodiscard]] __device__ std::uint32_t round(float2 values) const {
-    return has(kHalf) ? bits_as<std::uint32_t>(__float22half2_rn(values))
-                      : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
+  /// Neighbouring lanes trade pairs, so that four of them fill a sector.
+  template <int Tokens, int Step, bool Half>
+  __device__ __forceinline__ void store_exchanged(const Sums<Tokens>& sums, std::array<float, 2> factors) const {
+    const std::array to{row(0), row(kOctet)};
+#pragma unroll
+    for (int first = 0; first < Tokens; first += 2 * kOctet) {
+      // Without these branches, ptxas makes most results before it stores the first.
+      if (first % (4 * kOctet) == 0 && first > 0 && __all_sync(~0U, first >= columns_left()) != 0) return;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto pair = [&](int at) { return round({sums[at] * factors[i], sums[at + 1] * factors[i]}, Half); };
+        const std::uint32_t left = pair(first / 2 + 2 * i);
+        const std::uint32_t right = pair(first / 2 + 4 + 2 * i);
+        const std::uint32_t traded = __shfl_xor_sync(~0U, is_odd() ? left : right, 1);
+        ptx::store_if(i * kOctet < rows_left() && (first < Tokens - Step || first < columns_left()),
+                      to[i] + first * kBytes, is_odd() ? uint2{traded, right} : uint2{left, traded});
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ std::uint32_t round(float2 values) const { return round(values, has(kHalf)); }
+
+  [[nodiscard]] __device__ static std::uint32_t round(float2 values, bool half) {
+    return half ? bits_as<std::uint32_t>(__float22half2_rn(values))
+                : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
   }
 
   /// A token's two results, from the sums of the thread's weight rows.

@@ -12,41 +12,24 @@ class ExpertSchedule {
  public:
   __device__ explicit ExpertSchedule(const Params& params) : params_(params) {}
 
-  /// All multipliers call it. Then the whole block must wait for them.
+  /// All multipliers call it. Then the whole block must wait for them. The call's time includes that of fetching each
+  /// of its instructions, so nothing is worked out twice.
   __device__ __forceinline__ void make() const {
-    static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers);
-    static_assert(kMaxExperts * sizeof(Pieces) <= kTermBytes && kMaxRounds == kMultipliers);
-    static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes);
-    static_assert(kChoicePlace + sizeof(Choice) + kCutSizes.size() * sizeof(unsigned) <= kFlaggedPlace);
-    if (plan::reads_a_in_place(S)) ptx::wait_for_previous_kernel();
-    const auto own = static_cast<int>(multiplier_thread());
-    const Rows rows = rows_of(own);
-    const int warp = own / 32;
+    static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers && kMaxRounds == kMultipliers);
+    static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes && sizeof(Trials) <= kExpertTablePlace);
+    const unsigned own = multiplier_thread();
+    Trials& trials = *shared_at<Trials>(0);
     shared_at<Entry>(kExpertTablePlace)[own] = {};
-    const auto [choice, cycles] = cost(warp);
-    // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
-    auto* const bids = shared_at<unsigned>(kChoicePlace + sizeof(Choice));
-    bids[warp] =
-        bits_as<unsigned>(cycles * static_cast<float>(128 + warp)) / kMultiplierWarps * kMultiplierWarps + warp;
+    try_cut(own / 32, trials[own / 32]);
     ptx::sync_threads<kMultipliers>();
-    const unsigned cut = __reduce_min_sync(~0U, bids[own % kMultiplierWarps]) % kMultiplierWarps;
-    if (cut == choice.cut) *shared_at<Choice>(kChoicePlace) = choice;
-    auto* const all = shared_at<Pieces>(kTermPlace);
-    const Pieces pieces = all[own] = pieces_of(rows, params_.cuts.cuts[cut], S, kWidthStep);
-    ptx::sync_threads<kMultipliers>();
-    unsigned before = 0;
-#pragma unroll 1
-    for (int first = 0; first < params_.expert_count; first += 8) {
-#pragma unroll
-      for (int e = first; e < first + 8; ++e) {
-        if (all[e].rows + (e < own ? 1 : 0) > pieces.rows) before += all[e].count;
-      }
-    }
-    if (pieces.count != 0) list_tiles(own, rows, pieces, before);
+    const unsigned cut = __reduce_min_sync(~0U, trials[own % kMultiplierWarps].bid) % kMultiplierWarps;
+    *shared_at<unsigned>(kChoicePlace) = trials[cut].layout;
+    if (own < params_.expert_count) list_tiles(own, params_.cuts.cuts[cut], trials[cut]);
+    ptx::fence_async_proxy();  // TMA overwrites the trials
   }
 
   [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const {
-    return params_.cuts.layouts[only(shared_at<Choice>(kChoicePlace)->layout)];
+    return params_.cuts.layouts[only(*shared_at<unsigned>(kChoicePlace))];
   }
 
   /// This block's in a round. A whole warp calls it.
@@ -75,11 +58,16 @@ class ExpertSchedule {
     bool shares_b;
   };
 
-  struct alignas(16) Choice {
-    unsigned cut;
+  /// What a cut makes of the experts.
+  struct alignas(16) Trial {
+    unsigned bid;  ///< The least wins. Its last bits are the cut's number.
     unsigned layout;
     Deal deal;
+    std::array<Pieces, kMaxExperts> pieces;
+    std::array<Rows, kMaxExperts> rows;
   };
+
+  using Trials = std::array<Trial, kCutSizes.size()>;  ///< They lie where the rings will.
 
   /// A value that one lane has, or all, in such a way that the compiler knows it to be uniform.
   template <class T>
@@ -89,18 +77,69 @@ class ExpertSchedule {
 
   [[nodiscard]] __device__ const Product& product() const { return params_.groups[0].product; }
 
-  [[nodiscard]] __device__ __forceinline__ Rows rows_of(int index) const {
-    if (index >= params_.expert_count) return {};
-    return params_.experts.rows_of(params_.first_expert + index, (kExchanged ? product().b : product().a).rows);
+  /// A warp tries one.
+  __device__ __forceinline__ void try_cut(unsigned index, Trial& trial) const {
+    constexpr SchemeTraits kTraits = traits_of(S);
+    const Cut& cut = params_.cuts.cuts[index];
+    if (plan::reads_a_in_place(S)) ptx::wait_for_previous_kernel();
+    unsigned count = 0;
+    unsigned widest = kOctet;
+    unsigned total = 0;  // of cycles a stage, like the next two
+    unsigned cheapest = ~0U;
+    unsigned dearest = 0;
+    int expert = static_cast<int>(threadIdx.x % 32);
+#pragma unroll 1
+    do {
+      Rows rows = params_.experts.rows_of(params_.first_expert + min(expert, params_.expert_count - 1),
+                                          (kExchanged ? product().b : product().a).rows);
+      if (expert >= params_.expert_count) rows.count = 0;
+      const Pieces pieces = trial.pieces[expert] = pieces_of(rows, cut, S, kWidthStep);
+      trial.rows[expert] = rows;
+      const unsigned tokens = kExchanged ? cut.b_rows : pieces.rows;
+      __builtin_assume(tokens <= kMaxTokens);
+      const unsigned cycles = stage_cycles(kTraits, tokens) + params_.cuts.by_stages.divide(ending_cycles(tokens, 1));
+      count += pieces.count;
+      total += pieces.count * cycles;
+      if (pieces.count != 0) {
+        widest = max(widest, tokens);
+        cheapest = min(cheapest, cycles);
+        dearest = max(dearest, cycles);
+      }
+      expert += 32;
+    } while (expert / 32 * 32 < params_.expert_count);
+    const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b_parts;
+    const unsigned rounds = params_.cuts.by_blocks.divide(tiles);
+    const Deal deal{rounds, tiles - rounds * gridDim.x};
+    const Tally tally{static_cast<float>(__reduce_add_sync(~0U, total)) * cut.b_parts_a_block,
+                      static_cast<float>(__reduce_min_sync(~0U, cheapest)), static_cast<float>(only(dearest))};
+    // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
+    const float cost = tally.busiest(deal, gridDim.x, cut.b_parts) * static_cast<float>(128 + index);
+    const bool fits = rounds < params_.all_rounds;  // the first is chosen if none does
+    trial.bid = bits_as<unsigned>(fits ? cost : 0x1p100F) / kMultiplierWarps * kMultiplierWarps + index;
+    trial.layout = only(widest) / kOctet - 1;
+    trial.deal = deal;
   }
 
-  /// Enters those of the block's tiles that are an expert's. `before` is the number of its first piece.
-  __device__ __forceinline__ void list_tiles(int index, Rows rows, Pieces pieces, unsigned before) const {
-    const Choice choice = *shared_at<Choice>(kChoicePlace);
-    const Cut& cut = params_.cuts.cuts[choice.cut];
+  /// Enters those of the block's tiles that are an expert's.
+  __device__ __forceinline__ void list_tiles(int expert, const Cut& cut, const Trial& trial) const {
+    constexpr int kAtOnce = 4;
+    const Pieces pieces = trial.pieces[expert];
+    const Rows rows = trial.rows[expert];
+    const Deal deal = trial.deal;
+    unsigned before = 0;  // the number of its first piece
+    int first = 0;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int other = first; other < first + kAtOnce; ++other) {
+        const Pieces others = trial.pieces[other];
+        before += others.rows + (other < expert ? 1 : 0) > pieces.rows ? others.count : 0;
+      }
+      first += kAtOnce;
+    } while (first < params_.expert_count);
 #pragma unroll 1
     for (unsigned round = 0; round < kMaxRounds; ++round) {
-      const unsigned tile = choice.deal.tile(params_.first_round + round, blockIdx.x, gridDim.x);
+      const unsigned tile = deal.tile(params_.first_round + round, blockIdx.x, gridDim.x);
       if (tile == Deal::kNone) return;
       const unsigned piece = cut.by_b_parts.divide(tile);
       if (piece - before >= pieces.count) continue;
@@ -111,41 +150,10 @@ class ExpertSchedule {
           column,
           static_cast<std::uint16_t>(min(static_cast<int>(pieces.rows), rows.first + rows.count - start)),
           static_cast<std::uint16_t>(min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)),
-          static_cast<std::uint16_t>(index),
+          static_cast<std::uint16_t>(expert),
           static_cast<std::uint8_t>(max(rows.first - start, 0)),
           pieces.count > 1};
     }
-  }
-
-  /// A warp finds the cycles of one cut.
-  [[nodiscard]] __device__ __forceinline__ std::pair<Choice, float> cost(unsigned index) const {
-    constexpr SchemeTraits kTraits = traits_of(S);
-    const Cut& cut = params_.cuts.cuts[index];
-    const auto cycles = [&](unsigned tokens) {
-      return static_cast<float>(params_.groups[0].tiling.stages) * static_cast<float>(stage_cycles(kTraits, tokens)) +
-             static_cast<float>(ending_cycles(tokens, 1));
-    };
-    unsigned count = 0;
-    unsigned narrowest = kMaxTokens;
-    unsigned widest = kOctet;
-    float total = 0;
-#pragma unroll 1
-    for (int done = 0; done < params_.expert_count; done += 32) {
-      const Pieces pieces = pieces_of(rows_of(done + static_cast<int>(threadIdx.x % 32)), cut, S, kWidthStep);
-      const unsigned tokens = kExchanged ? cut.b_rows : pieces.rows;
-      count += pieces.count;
-      total += static_cast<float>(pieces.count) * cycles(tokens);
-      narrowest = min(narrowest, pieces.count == 0 ? kMaxTokens : tokens);
-      widest = max(widest, tokens);
-    }
-    for (int distance = 16; distance > 0; distance /= 2) total += __shfl_xor_sync(~0U, total, distance);
-    widest = __reduce_max_sync(~0U, widest);
-    const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b_parts;
-    const Deal deal{tiles / gridDim.x, tiles % gridDim.x};
-    const Tally tally{__fdividef(total * static_cast<float>(cut.b_parts), static_cast<float>(gridDim.x)),
-                      cycles(__reduce_min_sync(~0U, narrowest)), cycles(widest)};
-    const bool fits = deal.rounds < params_.all_rounds;  // the first is chosen if none does
-    return {{index, widest / kOctet - 1, deal}, fits ? tally.busiest(deal, gridDim.x, cut.b_parts) : 0x1p100F};
   }
 
   const Params& params_;

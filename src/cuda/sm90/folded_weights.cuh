@@ -10,57 +10,75 @@
 namespace blockscale::cuda::sm90 {
 
 /// A thread has eight codes of each block of its two rows: four from each half.
+template <int Depth>
 class FoldedWeights {
- public:
-  static constexpr int kBlocks = Folds::kBlocks;
+  using Folding = Folds<Depth>;
 
-  /// What each of four wgmma takes, and what each row's sum of them must be multiplied by.
-  struct Pass {
-    std::array<uint4, kBlocks> operands;
-    std::array<float, 2> factors;
+ public:
+  static constexpr int kBlocks = Folding::kBlocks;
+
+  /// What each of a slice's wgmma takes.
+  using Operands = std::array<uint4, kBlocks>;
+
+  struct Slice {
+    std::array<std::array<std::array<std::uint32_t, 2>, kBlocks>, 2> codes;
+    Folding::Tables tables;
   };
 
   __device__ explicit FoldedWeights(unsigned thread)
       : code_place_(code_place<kRowBytes, true>(OwnedRows(thread).row(0), thread % 4 * 2)),
-        fold_place_(ptx::opaque(Folds::place(thread / 4))) {}
+        fold_place_(ptx::opaque(Folding::place(thread / 4))) {}
 
-  /// Reads the pass that starts at a block. Returns the block at which the next one does.
-  __device__ __forceinline__ int read(ptx::Shared slot, int block) {
-    code_place_ = ptx::opaque(code_place_);  // or each place that follows from it would take a register throughout
-    folds_ = Folds::load(slot + fold_place_);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (int j = 0; j < kBlocks; ++j) {
-        const ptx::Shared from = slot + (code_place_ ^ (i * kRowBytes + j * 16));
-        codes_[i][j] = {ptx::load_shared<2>(from), ptx::load_shared<2>(from + 8)};
-      }
-    }
-    if (__any_sync(~0U, folds_.spread != 0) == 0) [[likely]]  // the vote tells the compiler that it is uniform
-      return 0;
-    folds_.keep_only(block);
-    return (block + 1) & (kBlocks - 1);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Pass fold() const {
-    Pass pass{{}, folds_.factors};
+  /// With the first slice, it begins a pass.
+  template <bool Scarce>
+  [[nodiscard]] __device__ __forceinline__ Slice read(ptx::Shared slot, int index) {
+    if (Scarce)
+      code_place_ = ptx::opaque(code_place_);  // or each place that follows from it would take a register throughout
+    if (index == 0) head_ = Folding::load_head(slot + fold_place_);
+    Slice slice{{}, Folding::load_tables(slot + fold_place_, index)};
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
-      const auto four = [&](int i, int half) { return folds_.look_up(folds_.tables[i][j], codes_[i][j][half]); };
-      pass.operands[j] = {four(0, 0), four(1, 0), four(0, 1), four(1, 1)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const ptx::Shared from = slot + index * kTileRows * kRowBytes + (code_place_ ^ (i * kRowBytes + j * 16));
+        slice.codes[i][j] = {ptx::load_shared<2>(from), ptx::load_shared<2>(from + 8)};
+      }
     }
-    wgmma::pin(pass.operands);
-    wgmma::pin(pass.factors);
-    return pass;
+    return slice;
   }
+
+  /// Slices are folded in their order.
+  [[nodiscard]] __device__ __forceinline__ Operands fold(Slice& slice, int index) {
+    if (index == 0)
+      spread_ = __any_sync(~0U, head_.spread != 0) != 0;  // the vote tells the compiler that it is uniform
+    if (spread_) [[unlikely]] {
+      Folding::keep_only(block_ - index * kBlocks, slice.tables, head_.factors);
+      if (index == Depth - 1) block_ = (block_ + 1) % (Depth * kBlocks);
+    }
+    Operands operands;
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      const auto four = [&](int i, int half) {
+        return Folding::look_up(head_, slice.tables[i][j], slice.codes[i][j][half]);
+      };
+      operands[j] = {four(0, 0), four(1, 0), four(0, 1), four(1, 1)};
+    }
+    wgmma::pin(operands);
+    return operands;
+  }
+
+  // Of a pass that has been folded.
+  [[nodiscard]] __device__ std::array<float, 2> factors() const { return head_.factors; }  ///< Of each row's sum.
+  [[nodiscard]] __device__ bool ends_stage() const { return block_ == 0; }
 
  private:
   static constexpr int kRowBytes = kStageK / 2;
 
   unsigned code_place_;
   unsigned fold_place_;
-  std::array<std::array<std::array<std::uint32_t, 2>, kBlocks>, 2> codes_;
-  Folds folds_;
+  Folding::Head head_;
+  bool spread_ = false;
+  int block_ = 0;  ///< The next of a stage whose scales are spread.
 };
 
 }  // namespace blockscale::cuda::sm90

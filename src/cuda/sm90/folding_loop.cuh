@@ -14,60 +14,92 @@ class FoldingLoop {
   __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(thread) {}
 
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
-    read_pass(weights);
+    begin_pass(weights);
 #pragma unroll 1
     do {
-      const Pass pass = folded_.fold();
-      const bool ends_stage = block_ == 0;
       const Ring current = tokens;
       const Ring folded = weights;
+      const std::uint64_t descriptor = wgmma::swizzled_descriptor(current.slot());
+      const Operands operands = start(weights.slot(), current, descriptor);
+      std::array factors = folded_.factors();
+      wgmma::pin(factors);
+      const bool ends_stage = folded_.ends_stage();
       if (ends_stage) {
         weights.advance();
         tokens.advance();
         ++stage_;
       }
-      current.wait_filled();
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
-        issue(pass, wgmma::swizzled_descriptor(current.slot() + first * kStageK));
-        // No sooner, since an arrival does not wait for the reads that wgmma now has.
-        if (first == 0 && ends_stage) folded.release();
-        if (kReadsEarly && first + kPart == Tokens && stage_ < stages_) read_pass(weights);
+        if (first > 0) issue(operands, 0, kDepth, wgmma::advance(descriptor, first * kStageK));
+        const bool last = first + kPart == Tokens;
+        if (last && kReadsEarly) begin_pass(weights);
         wgmma::wait<0>();
-        add(first, pass, current.slot());
+        if (last && S == Scheme::mxfp4_fp8 && ends_stage) current.release_with(folded);
+        if (last && kReadsBetween) begin_pass(weights);
+        add(first, factors, current.slot());
       }
-      if (ends_stage) current.release();
-      if (!kReadsEarly && stage_ < stages_) read_pass(weights);
+      if (S != Scheme::mxfp4_fp8 && ends_stage) current.release_with(folded);
+      if (!kReadsEarly && !kReadsBetween) begin_pass(weights);
     } while (stage_ < stages_);
   }
 
   [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }
 
  private:
-  using Pass = FoldedWeights::Pass;
+  static constexpr int kDepth = traits_of(S).depth;
+  using Weights = FoldedWeights<kDepth>;
+  using Operands = std::array<typename Weights::Operands, kDepth>;
 
   /// The registers cannot hold two sums of each element of a wide tile, nor its next weights, so it is summed in parts.
   /// If those are not of one width, ptxas serializes wgmma.
-  static constexpr int kParts = Tokens <= 160 ? 1 : Tokens <= 224 ? 2 : Tokens == 240 ? 3 : 4;
+  static constexpr int kParts = Tokens <= 160 ? 1 : Tokens <= 208 ? 2 : Tokens == 240 ? 3 : 4;
   static constexpr int kPart = Tokens / kParts;
-  static constexpr bool kReadsEarly = Tokens + kPart <= 320;
+  static constexpr int kSums = (Tokens + kPart) / 2;  ///< A thread's. The more there are, the later it reads weights.
+  static constexpr bool kReadsEarly = kSums <= 132;
+  static constexpr bool kReadsBetween = !kReadsEarly && kSums <= 156;
+  static constexpr bool kScarce = kSums > 128;
 
-  __device__ __forceinline__ void read_pass(const Ring& weights) {
-    weights.wait_filled();
-    block_ = folded_.read(weights.slot(), block_);
+  /// Folds a pass, and starts to multiply the first part of the tokens by it.
+  __device__ __forceinline__ Operands start(ptx::Shared slot, const Ring& tokens, std::uint64_t descriptor) {
+    constexpr bool kOverlaps = kDepth > 1 && kParts == 2 && kSums <= 144;
+    Operands operands;
+    typename Weights::Slice second;
+    if (kDepth > 1 && kParts == 1) second = folded_.template read<kScarce>(slot, 1);
+    operands.front() = folded_.fold(first_, 0);
+    if (kDepth > 1 && kParts > 1) second = folded_.template read<kScarce>(slot, 1);
+    if (kDepth > 1 && !kOverlaps) operands.back() = folded_.fold(second, 1);
+    tokens.wait_filled();
+    issue(operands, 0, kOverlaps ? 1 : kDepth, descriptor);
+    if (kOverlaps) {
+      operands.back() = folded_.fold(second, 1);
+      issue(operands, 1, kDepth, descriptor);
+    }
+    return operands;
   }
 
-  __device__ __forceinline__ void issue(const Pass& pass, std::uint64_t tokens) {
+  /// After the last stage it reads junk, which is not used.
+  __device__ __forceinline__ void begin_pass(const Ring& weights) {
+    if (stage_ < stages_) weights.wait_filled();
+    first_ = folded_.template read<kScarce>(weights.slot(), 0);
+  }
+
+  /// For some of the slices.
+  __device__ __forceinline__ void issue(const Operands& operands, int first, int end, std::uint64_t tokens) {
+    constexpr int kBlocks = Weights::kBlocks;
     wgmma::fence();
-    wgmma::Instruction<kPart>::e4m3_anew(part_.data(), pass.operands[0], tokens);
 #pragma unroll
-    for (int j = 1; j < FoldedWeights::kBlocks; ++j)
-      wgmma::Instruction<kPart>::e4m3(part_.data(), pass.operands[j], wgmma::advance(tokens, j * kRun));
-    wgmma::commit();
+    for (int i = first * kBlocks; i < end * kBlocks; ++i) {
+      const int place = i / kBlocks * round_up(Tokens, token_box(S)) * kStageK + i % kBlocks * kRun;
+      const uint4 weights = operands[i / kBlocks][i % kBlocks];
+      i == 0 ? wgmma::Instruction<kPart>::e4m3_anew(part_.data(), weights, tokens)
+             : wgmma::Instruction<kPart>::e4m3(part_.data(), weights, wgmma::advance(tokens, place));
+    }
+    if (end == kDepth) wgmma::commit();
   }
 
   /// The tokens' scales follow their codes.
-  __device__ __forceinline__ void add(int first, const Pass& pass, ptx::Shared slot) {
+  __device__ __forceinline__ void add(int first, const std::array<float, 2>& factors, ptx::Shared slot) {
     wgmma::pin(part_);
 #pragma unroll
     for (int token = first; token < first + kPart; token += kOctet) {
@@ -79,7 +111,7 @@ class FoldingLoop {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float scaled = part_[(token - first) / 2 + i] * (i % 2 == 0 ? scales.x : scales.y);
-        sums[token / 2 + i] = fmaf(scaled, pass.factors[i / 2], sums[token / 2 + i]);
+        sums[token / 2 + i] = fmaf(scaled, factors[i / 2], sums[token / 2 + i]);
         if (S == Scheme::mxfp4_fp8_blocks) wgmma::pin(sums[token / 2 + i]);  // or a register spills
       }
     }
@@ -87,8 +119,8 @@ class FoldingLoop {
 
   int stages_;
   int stage_ = 0;
-  int block_ = 0;  ///< The next of a stage whose scales are spread, or 0 if the stage needs no further pass.
-  FoldedWeights folded_;
+  Weights folded_;
+  Weights::Slice first_;
   Sums<kPart> part_{};
 };
 

@@ -8,77 +8,93 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// Of two rows.
-struct Folds {
+/// Those of two rows. A stage has `Depth` slices, of four blocks each.
+template <int Depth>
+class Folds {
+ public:
   static constexpr int kBlocks = kStageK / kRun;
 
-  std::array<std::array<uint2, kBlocks>, 2> tables;  ///< The eight magnitudes of a block.
-  std::array<float, 2> factors;                      ///< What a row's sum must be multiplied by.
-  std::uint32_t spread;    ///< A row of the warpgroup has scales too far apart. A row's first table is then its scales.
-  std::uint32_t positive;  ///< A constant, which ptxas would make anew for each use if it knew it.
+  using Scales = std::array<std::array<std::uint32_t, 2>, Depth>;  ///< By slice and row.
+  using Tables = std::array<std::array<uint2, kBlocks>, 2>;        ///< A slice's: the eight magnitudes of each block.
 
-  /// A warp makes those of a warpgroup, from each row's four scale bytes.
-  __device__ __forceinline__ static Folds of(const std::array<std::uint32_t, 2>& words) {
-    Folds folds;
+  struct Head {
+    std::array<float, 2> factors;  ///< What a row's sum must be multiplied by.
+    std::uint32_t spread;    ///< A row of the warpgroup has scales too far apart. Its first tables are then its scales.
+    std::uint32_t positive;  ///< A constant, which ptxas would make anew for each use if it knew it.
+  };
+
+  /// In a slot of weights they follow the codes, in pieces of 16 bytes: first each pair of rows' first, and so on.
+  __device__ static constexpr unsigned place(unsigned pair) { return Depth * kTileRows * kStageK / 2 + pair * 16; }
+
+  /// A warp makes those of a warpgroup.
+  __device__ __forceinline__ static void make(const Scales& scales, ptx::Shared to) {
+    const std::array greatest{greatest_of(scales, 0), greatest_of(scales, 1)};
+    const auto drops = [&](int slice, int i) { return greatest[i] * 0x01010101U - scales[slice][i]; };
     bool spread = false;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const std::uint32_t even = __byte_perm(words[i], 0, 0x4240);
-      const std::uint32_t odd = __byte_perm(words[i], 0, 0x4341);
-      const std::uint32_t larger = __vmaxu2(even, odd);
-      const std::uint32_t greatest = max(larger >> 16, larger & 0xFFFF);
-      const std::uint32_t drops = greatest * 0x01010101U - words[i];
-      // A NaN changes no bit of another row.
-      spread |= greatest != E8M0::kNan && ((drops | drops + (15 - kMostDrop) * 0x01010101U) & 0xF0F0F0F0U) != 0;
-      folds.factors[i] = factor(greatest);
+      std::uint32_t all = 0;
 #pragma unroll
-      for (int j = 0; j < kBlocks; ++j) folds.tables[i][j] = table(__byte_perm(drops, 0, 0x4440 + j));
+      for (int slice = 0; slice < Depth; ++slice)
+        all |= drops(slice, i) | drops(slice, i) + (15 - kMostDrop) * 0x01010101U;
+      spread |= greatest[i] != E8M0::kNan && (all & 0xF0F0F0F0U) != 0;  // a NaN changes no bit of another row
     }
-    folds.spread = __any_sync(~0U, spread);
-    folds.positive = 0x40404040;
+    const Head head{
+        {factor(greatest[0]), factor(greatest[1])}, static_cast<std::uint32_t>(__any_sync(~0U, spread)), 0x40404040};
+    ptx::store_shared_16(to, bits_as<uint4>(head));
 #pragma unroll
-    for (int i = 0; i < 2; ++i) folds.tables[i][0].x = folds.spread != 0 ? words[i] : folds.tables[i][0].x;
-    return folds;
+    for (int piece = 0; piece < Depth * kPieces; ++piece) {
+      const int slice = piece / kPieces;
+      const int i = piece / 2 % 2;
+      const auto of = [&](int block) { return table(__byte_perm(drops(slice, i), 0, 0x4440 + block)); };
+      std::array two{of(piece % 2 * 2), of(piece % 2 * 2 + 1)};
+      if (piece % 2 == 0) two[0].x = head.spread != 0 ? scales[slice][i] : two[0].x;
+      ptx::store_shared_16(to + (1 + piece) * kPieceStep, bits_as<uint4>(two));
+    }
   }
 
-  /// Where scales are spread, it gives zeros for the other blocks.
-  __device__ __forceinline__ void keep_only(int block) {
+  __device__ __forceinline__ static Head load_head(ptx::Shared from) {
+    return bits_as<Head>(ptx::load_shared_16(from));
+  }
+
+  __device__ __forceinline__ static Tables load_tables(ptx::Shared from, int slice) {
+    std::array<uint4, kPieces> pieces;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = ptx::load_shared_16(from + (1 + slice * kPieces + i) * kPieceStep);
+    return bits_as<Tables>(pieces);
+  }
+
+  /// Where scales are spread, it gives zeros for all blocks but one, which may be in another slice.
+  __device__ __forceinline__ static void keep_only(int block, Tables& tables, std::array<float, 2>& factors) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      factors[i] = factor(tables[i][0].x >> 8 * block & 0xFF);
+      if (block >= 0 && block < kBlocks) factors[i] = factor(tables[i][0].x >> 8 * block & 0xFF);
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j) tables[i][j] = j == block ? table(0) : uint2{};
     }
   }
 
   /// Four codes as E4M3, with the opposite sign. A negative code picks the top bit of a byte, and not the byte.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t look_up(uint2 table, std::uint32_t codes) const {
-    return ptx::permute(table.x, table.y, codes & 0x7777) + 2 * ptx::permute(positive, positive, codes);
-  }
-
-  /// In a slot of weights they follow the codes, in pieces of 16 bytes: first each pair of rows' first, and so on.
-  __device__ static constexpr unsigned place(unsigned pair) { return kTileRows * kStageK / 2 + pair * 16; }
-
-  __device__ __forceinline__ static Folds load(ptx::Shared from) {
-    std::array<uint4, kPieces> pieces;
-#pragma unroll
-    for (int i = kPieces - 1; i >= 0; --i) pieces[i] = ptx::load_shared_16(from + i * kPieceStep);
-    return bits_as<Folds>(pieces);
-  }
-
-  __device__ __forceinline__ void store(ptx::Shared to) const {
-    const auto pieces = bits_as<std::array<uint4, kPieces>>(*this);
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) ptx::store_shared_16(to + i * kPieceStep, pieces[i]);
+  __device__ __forceinline__ static std::uint32_t look_up(const Head& head, uint2 table, std::uint32_t codes) {
+    const std::uint32_t two = head.positive >> 29;  // if ptxas knew it, it would shift on the pipe that permutes
+    return ptx::permute(table.x, table.y, codes & 0x7777) + two * ptx::permute(head.positive, head.positive, codes);
   }
 
  private:
-  static constexpr int kPieces = 5;
-  static constexpr int kPieceStep = kTileRows / 2 * 16;
+  static constexpr int kPieces = sizeof(Tables) / sizeof(uint4);
+  static constexpr int kPieceStep = kTileRows / 2 * sizeof(uint4);
 
   /// With the greatest scale, a code stands for this many times its value, which takes it to the top of E4M3's range.
   static constexpr float kExcess = -64.0F;
   static constexpr std::uint32_t kMostDrop = 11;  ///< Down to here the least code stays a normal number.
+
+  __device__ __forceinline__ static std::uint32_t greatest_of(const Scales& scales, int row) {
+    std::uint32_t two = 0;
+#pragma unroll
+    for (const auto& slice : scales)
+      two = __vimax3_u16x2(two, __byte_perm(slice[row], 0, 0x4240), __byte_perm(slice[row], 0, 0x4341));
+    return max(two >> 16, two & 0xFFFF);
+  }
 
   /// NaN's byte first gives infinity.
   __device__ static float factor(std::uint32_t byte) {

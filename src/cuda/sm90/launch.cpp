@@ -7,8 +7,8 @@
 namespace blockscale::cuda::sm90 {
 namespace {
 
-const void* kernel_of(Scheme scheme) {
-  return plan::with_scheme(scheme, []<Scheme S> { return kernel<S>(); });
+const void* kernel_of(Scheme scheme, bool converts) {
+  return plan::with_scheme(scheme, [&]<Scheme S> { return kernel<S>(converts); });
 }
 
 /// An operand of each expert, or of a product that has none.
@@ -29,7 +29,7 @@ Transport describe_codes(const Operand& operand, int box_rows, bool swizzled, CU
     const bool aligned = rows_aligned(x.codes, x.code_stride, 8) && is_aligned(operand.second().codes, 8);
     return aligned ? Transport::async : Transport::bytes;
   }
-  encode_tensor_map(map, codes, {std::min(kStageK / 8 * x.bits, kSliceBytes), box_rows, swizzled});
+  encode_tensor_map(map, codes, {std::min(kStageK / 8 * x.bits, kSliceBytes), box_height(x, box_rows), swizzled});
   return Transport::tma;
 }
 
@@ -69,7 +69,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   group.expanded = expanded;
   group.expanded_octets = ceil_div(expansion.rows, kOctet);
-  group.token_flags = flags_of(expanded, expansion, route);
+  group.token_flags = route.expands ? flags_of(expanded, expansion, route) : nullptr;
   if (!plan::reads_a_in_place(route.scheme)) return;
   group.token_transport = describe_codes({product.a, params.experts.a, params.experts.count}, token_box(route.scheme),
                                          true, params.token_maps[index]);
@@ -79,9 +79,11 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
 }
 
 /// The kernels that read an expansion take only the first part of the arguments.
-void run(const InPlaceParams& params, Scheme scheme, cudaStream_t stream) {
-  launch_dependent(kernel_of(scheme),
-                   {dim3(params.schedule.block_count * params.cluster), kThreads, kSharedBytes, params.cluster},
+void run(const InPlaceParams& params, const plan::Route& route, cudaStream_t stream) {
+  const bool converts = route.conversion == plan::Conversion::in_ring;
+  const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
+  launch_dependent(kernel_of(route.scheme, converts),
+                   {dim3(params.schedule.block_count * params.cluster), dim3(threads), kSharedBytes, params.cluster},
                    &params, stream);
 }
 
@@ -89,35 +91,42 @@ void run(const InPlaceParams& params, Scheme scheme, cudaStream_t stream) {
 
 cudaError_t configure_kernels() {
   for (int scheme = 0; scheme < plan::kSchemes; ++scheme) {
-    cudaFuncSetAttribute(kernel_of(static_cast<Scheme>(scheme)), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         kSharedBytes);
+    for (const bool converts : {false, true}) {
+      if (const void* kernel = kernel_of(static_cast<Scheme>(scheme), converts))
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+    }
   }
   return cudaGetLastError();
 }
 
 int resident_clusters(int size) {
-  return cuda::resident_clusters(kernel_of({}), {dim3(size), kThreads, kSharedBytes, size});
+  return cuda::resident_clusters(kernel_of({}, false), {dim3(size), kThreads, kSharedBytes, size});
 }
 
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
-            const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream) {
+            const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
+            const GemmOptions& options, cudaStream_t stream) {
   InPlaceParams params;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
   params.experts = Experts::none();
-  for_each_launch(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
-    params.cluster = static_cast<std::uint8_t>(plan.cluster);
-    params.schedule = plan.schedule;
-    params.openings = plan.openings;
+  params.quantizes = quantizing.has_value();
+  params.quantizing = quantizing.value_or(QuantizingInput{});
+  for_each_plan(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     for (std::size_t g = 0; g < launched.size(); ++g) {
       describe_group(launched[g], route, expanded, launched[g].a, g, params);
-      params.groups[g].tiling = plan.tilings[g];
       expanded += plan::expanded_bytes(launched[g].a, route);
     }
-    params.ends_pass = &launched.back() == &products.back();
-    run(params, route.scheme, stream);
-    params.continues_pass = true;
+    for (const Launch& launch : plan.launches()) {
+      params.cluster = static_cast<std::uint8_t>(launch.cluster);
+      params.schedule = launch.schedule;
+      params.openings = launch.openings;
+      for (std::size_t g = 0; g < launched.size(); ++g) params.groups[g].tiling = launch.tilings[g];
+      params.ends_pass = &launched.back() == &products.back() && &launch == &plan.launches().back();
+      run(params, route, stream);
+      params.continues_pass = true;
+    }
   });
 }
 
@@ -130,18 +139,18 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
   params.expanded_rows_apart = plan.expanded_rows_apart();
-  params.cuts = cuts_of(plan);
   params.experts = experts;
   if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
   params.schedule = plan::Schedule::of_rounds(hardware.multiprocessors, kMaxRounds);
+  params.cuts = cuts_of(plan, params.schedule.block_count);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
-  params.groups[0].tiling.stages = plan::stage_count(product.a.cols) << params.splits;
+  params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
     params.all_rounds = static_cast<std::uint32_t>(
         round_up(most_rounds(plan, params.cuts, params.expert_count, params.schedule.block_count), kMaxRounds));
     for (params.first_round = 0; params.first_round < params.all_rounds; params.first_round += kMaxRounds)
-      run(params, plan.route.scheme, stream);
+      run(params, plan.route, stream);
     params.first_expert += params.expert_count;
   }
 }

@@ -10,15 +10,18 @@ inline constexpr ptx::Eviction kWeightEviction = ptx::Eviction::first;
 
 /// A warp asks L2 for the first stages of a block's prepared weights, a microsecond before the loaders could. That is
 /// safe even while the kernel before this one still writes them.
-__device__ __forceinline__ void prefetch_opening(const Params& params, const Opening& opening, bool exchanged) {
+template <Scheme S>
+__device__ __forceinline__ void prefetch_opening(const Params& params, const Opening& opening) {
   constexpr int kStages = 2;  // more delay the block's own start
   constexpr int kRows = 32;
   constexpr int kPieces = kMaxTokens / kRows;
   const GroupParams& group = params.groups[opening.group];
-  const Matrix& b = exchanged ? group.product.a : group.product.b;
+  const Matrix& b = plan::is_fp8_pair(S) ? group.product.a : group.product.b;
   const int row = static_cast<int>(threadIdx.x % kPieces) * kRows;
   const auto ahead = static_cast<int>(threadIdx.x % 32 / kPieces);
-  const int stage = (group.tiling.first_stage(static_cast<int>(ptx::block_in_cluster())) >> params.splits) + ahead;
+  constexpr int kDepth = traits_of(S).depth;
+  const int stage =
+      (group.tiling.first_stage(static_cast<int>(ptx::block_in_cluster())) >> params.splits) * kDepth + ahead;
   if (b.tiled && row <= opening.b_last && ahead < kStages && stage * kStageK < b.cols) {
     ptx::prefetch_bytes(b.codes + Tiled::offset(opening.b_first + row, stage * kStageK, b.cols, b.bits),
                         kRows * kStageK / 8 * b.bits);
@@ -73,7 +76,7 @@ __device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from, int
 
 /// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
 /// With `Halves`, the second half of a slot has the rows that come `Gate::half` after those of the first.
-template <int RowBytes, bool Swizzled, int BoxRows, int MostRows, bool Halves = false>
+template <int RowBytes, int Depth, bool Swizzled, int BoxRows, int MostRows, bool Halves = false>
 struct CodeLoader {
   const Matrix& matrix;
   const MatrixSteps& steps;
@@ -86,27 +89,31 @@ struct CodeLoader {
     load(tile, ring, [](int) {});
   }
 
-  /// also(stage) may add to each slot. 16-bit tokens always suit TMA.
+  /// also(stage) may add to each slot.
   template <class Also>
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring, Also also) const {
-    if (kSlices > 1 || transport == Transport::tma) {
+    if (!kGathers || transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
       const Boxes boxes(*this, tile);
-      fill_stages<(RowBytes < kStageK)>(tile, ring, [&](int stage) {
+      fill_stages<(kSliceWidth < kStageK)>(tile, ring, [&](int stage) {
         also(stage);
         if (!ptx::elect_one()) return;
-        ptx::barrier_arrive_expecting(ring.filled(), boxes.count * BoxRows * RowBytes);
+        ptx::barrier_arrive_expecting(ring.filled(), boxes.bytes);
         boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {
-          ptx::tma_copy_box(ring.slot() + i * BoxRows * RowBytes / kSlices, map, at, ring.filled(), eviction);
+          ptx::tma_copy_box(ring.slot() + i * BoxRows * kSliceWidth, map, at, ring.filled(), eviction);
         });
       });
-    } else if constexpr (kSlices == 1) {
+    } else if constexpr (kGathers) {
       fill_stages(tile, ring, [&](int stage) {
         also(stage);
 #pragma unroll 1
         for (int row = 0; row < MostRows; row += kPartRows) {
           const std::uint8_t* first = matrix.codes + tile.expert * steps.codes + row_at(tile, row) * matrix.code_stride;
-          gather(ring.slot() + row * RowBytes, first, stage >> tile.params.splits);
+#pragma unroll 1
+          for (int slice = 0; slice < kSlices; ++slice) {
+            const ptx::Shared to = ring.slot() + (slice * round_up(rows.count, BoxRows) + row) * kSliceWidth;
+            gather(to, first, (stage >> tile.params.splits) * kSlices + slice);
+          }
         }
         ring.publish_copies();
       });
@@ -114,7 +121,9 @@ struct CodeLoader {
   }
 
  private:
-  static constexpr int kSlices = ceil_div(RowBytes, kSliceBytes);
+  static constexpr int kSliceWidth = std::min(RowBytes / Depth, kSliceBytes);
+  static constexpr int kSlices = RowBytes / kSliceWidth;
+  static constexpr bool kGathers = kSlices == Depth;  ///< 16-bit tokens always suit TMA.
   static constexpr int kPartRows = Halves ? MostRows / 2 : MostRows;
 
   /// The operand's row that a row of the slot holds.
@@ -125,14 +134,16 @@ struct CodeLoader {
   /// Where TMA finds the rows. To it, prepared weights are one column of tiles.
   struct Boxes {
     int count;
+    int bytes;
     int matrix;
-    int2 step;  ///< From one stage to the next.
+    int2 step;  ///< From one slice to the next.
     std::array<int, MostRows / BoxRows> tops;
 
     __device__ Boxes(const CodeLoader& loader, const Tile& tile)
         : count(MostRows == BoxRows || Halves ? MostRows / BoxRows : ceil_div(loader.rows.count, BoxRows)),
+          bytes(count * box_height(loader.matrix, BoxRows) * RowBytes),
           matrix(loader.steps.codes == 0 ? 0 : tile.expert),
-          step(loader.matrix.tiled ? int2{0, Tiled::kRows} : int2{RowBytes, 0}) {
+          step(loader.matrix.tiled ? int2{0, Tiled::kRows} : int2{kSliceWidth, 0}) {
       const int stages = loader.matrix.tiled ? plan::stage_count(loader.matrix.cols) : 1;
 #pragma unroll
       for (int i = 0; i < MostRows / BoxRows; ++i) {
@@ -147,34 +158,36 @@ struct CodeLoader {
       for (int i = 0; i < MostRows / BoxRows; ++i) {
         if (i > 0 && i >= count) return;
 #pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice)
-          visit(slice * count + i, int3{stage * step.x + slice * kSliceBytes, tops[i] + stage * step.y, matrix});
+        for (int slice = 0; slice < kSlices; ++slice) {
+          const int steps = stage * kSlices + slice;
+          visit(slice * count + i, int3{steps * step.x, tops[i] + steps * step.y, matrix});
+        }
       }
     }
   };
 
   /// A lane copies 8 bytes of every second or fourth row.
-  __device__ __forceinline__ void gather(ptx::Shared slot, const std::uint8_t* first_row, int stage) const {
-    constexpr int kPieces = RowBytes / 8;
+  __device__ __forceinline__ void gather(ptx::Shared slot, const std::uint8_t* first_row, int slice) const {
+    constexpr int kPieces = kSliceWidth / 8;
     constexpr int kStep = 32 / kPieces;
     const int first = static_cast<int>(threadIdx.x % 32 / kPieces);
     const int byte = static_cast<int>(threadIdx.x % 32 % kPieces) * 8;
     if (first >= kStep) return;
-    const bool present = byte < min(matrix.cols - stage * kStageK, kStageK) * RowBytes / kStageK;
-    const std::uint8_t* from = first_row + first * matrix.code_stride + (stage * RowBytes + byte);
+    const bool present = byte < min(matrix.cols - slice * kStageK, kStageK) * kSliceWidth / kStageK;
+    const std::uint8_t* from = first_row + first * matrix.code_stride + (slice * kSliceWidth + byte);
     const std::int64_t step = kStep * matrix.code_stride;
     if (present && transport == Transport::async) {
 #pragma unroll 4
       for (int r = first; r < rows.count; r += kStep, from += step) {
-        ptx::copy_async<8>(slot + code_place<RowBytes, Swizzled>(r, byte), from);
+        ptx::copy_async<8>(slot + code_place<kSliceWidth, Swizzled>(r, byte), from);
       }
       return;
     }
 #pragma unroll 1
     for (int r = first; r < rows.count; r += kStep, from += step) {
       const uint2 words = present ? uint2{read_word(from), read_word(from + 4)} : uint2{};
-      ptx::store_shared<4>(slot + code_place<RowBytes, Swizzled>(r, byte), words.x);
-      ptx::store_shared<4>(slot + code_place<RowBytes, Swizzled>(r, byte) + 4, words.y);
+      ptx::store_shared<4>(slot + code_place<kSliceWidth, Swizzled>(r, byte), words.x);
+      ptx::store_shared<4>(slot + code_place<kSliceWidth, Swizzled>(r, byte) + 4, words.y);
     }
     ptx::fence_async_proxy();  // wgmma reads FP8 codes where they are
   }

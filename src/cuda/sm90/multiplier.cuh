@@ -8,6 +8,7 @@
 #include "cuda/sm90/folding_loop.cuh"
 #include "cuda/sm90/fp8_loop.cuh"
 #include "cuda/sm90/parking.cuh"
+#include "cuda/sm90/repair.cuh"
 
 namespace blockscale::cuda::sm90 {
 
@@ -25,13 +26,16 @@ struct TileState {
   HeldTerms held;
   Parking parking;
   bool direct;  ///< Its sums are stored from where wgmma leaves them.
-  bool simple;  ///< DirectStore alone can finish them.
+  bool bare;    ///< DirectStore alone can scale and round them.
   bool staged;
+
+  /// Its sums wait for the loop that serves any output.
+  [[nodiscard]] __device__ bool is_parked() const { return !direct && !bare; }
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
 /// No sum leaves here in a register: ptxas could not place those to suit every width, and would serialize wgmma.
-template <Scheme S, int Fewest = 1, int Most = traits_of(S).widest / traits_of(S).width_step>
+template <Scheme S, int Fewest, int Most>
 __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weights, Ring& tokens, TileState<S>& state) {
   constexpr int kStep = traits_of(S).width_step;
   constexpr int kMiddle = (Fewest + Most) / 2;
@@ -41,7 +45,7 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     loop.run(weights, tokens);
     if (state.direct) {
       std::array<float, 2> factors = state.store.factors(state.held);
-      if (!state.simple) {
+      if (!state.bare || state.staged) {
         const Tile summed = state.stowed.tile();
         const Staging<plan::is_fp8_pair(S)> staging(summed, plan::is_fp8_pair(S) ? weights : tokens);
         if (is_staged(summed)) state.store.stage_at(staging.start());
@@ -70,25 +74,25 @@ __device__ __forceinline__ OctetShare share_of(const Params& params, const TileS
 
 /// Adds up a cluster's parts of K. Together the threads return the strains of the whole cluster.
 template <Scheme S>
-__device__ __forceinline__ std::uint32_t join_parts(const Params& params, const TileState<S>& state,
-                                                    std::uint32_t strain) {
+__device__ __forceinline__ std::uint32_t join_parts(const Params& params, TileState<S>& state, std::uint32_t strain) {
   const std::array factors = state.store.factors(state.held);
+  if (state.staged) state.store.stage_at(__cvta_shared_to_generic(Staging<plan::is_fp8_pair(S)>::start_in_cluster()));
   strain = add_up_cluster<plan::may_need_repair(S)>(
       ceil_div(state.stowed.token_count(), kOctet), share_of<S>(params, state), strain, [&](int octet, float4 total) {
-        state.simple ? state.store.store(octet, total, factors) : void(*Parking::shared(octet) = total);
+        state.bare ? state.store.store(octet, total, factors) : void(*Parking::shared(octet) = total);
       });
   ptx::cluster_arrive_relaxed();
   return strain;
 }
 
-/// Whatever is left to do where the results are not simple.
+/// For sums that are parked, or results that are staged.
 template <Scheme S>
 __device__ __forceinline__ void finish_tile(const TileState<S>& state, Ring& ring) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   const Tile tile = state.stowed.tile();
   const OctetShare share = share_of<S>(tile.params, state);
   const Staging<kExchanged> staging(tile, ring);
-  if (!state.direct) {
+  if (state.is_parked()) {
     store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
                  state.parking, ceil_div(tile.tokens.count, kOctet), share);
   }
@@ -97,20 +101,21 @@ __device__ __forceinline__ void finish_tile(const TileState<S>& state, Ring& rin
   ring.skip(staging_slots<kExchanged>(tile));
 }
 
-/// Returns the strain of the weights that the thread decoded.
-template <Scheme S>
+/// Returns the strain of the weights that the thread decoded, or kUnfitTokens.
+template <Scheme S, bool Converts>
 __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& weights, Ring& tokens) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   Parking::Local local;
   const bool in_cluster = tile.params.cluster > 1;
-  TileState<S> state{
-      StowedTile(tile),     {tile, multiplier_thread()},      {tile, multiplier_thread(), kExchanged},
-      {local, tile.params}, tile.group.direct && !in_cluster, tile.group.direct && tile.group.bare && !is_staged(tile),
-      is_staged(tile)};
+  TileState<S> state{StowedTile(tile),     {tile, multiplier_thread()},      {tile, multiplier_thread(), kExchanged},
+                     {local, tile.params}, tile.group.direct && !in_cluster, tile.group.direct && tile.group.bare,
+                     is_staged(tile)};
   TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
-  std::uint32_t strain = sum_tile<S>(tile, weights, tokens, state);
+  constexpr int kWidths = ceil_div(Converts ? plan::kNarrowTokens : traits_of(S).widest, traits_of(S).width_step);
+  std::uint32_t strain = sum_tile<S, 1, kWidths>(tile, weights, tokens, state);
+  if (Converts && plan::may_need_repair(S) && *shared_at<bool>(kFlaggedPlace)) strain = kUnfitTokens;
   if (in_cluster) strain = join_parts<S>(tile.params, state, strain);
-  if (!state.simple && (state.staged || !state.direct)) finish_tile<S>(state, kExchanged ? weights : tokens);
+  if (state.staged || state.is_parked()) finish_tile<S>(state, kExchanged ? weights : tokens);
   __syncwarp();
   if (in_cluster) ptx::cluster_wait();  // no block may leave while another reads its sums
   return strain;

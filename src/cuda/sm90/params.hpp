@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "format/input.hpp"
 #include "plan/sm90_routed.hpp"
 
 namespace blockscale::cuda::sm90 {
@@ -17,17 +18,17 @@ using plan::Scheme;
 inline constexpr int kLoaderWarps = 4;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
+inline constexpr int kConverterWarps = 4;  ///< They follow the others, in the kernel that has them.
 
-/// The tokens of an FP8 pair are loaded in boxes of this many, which share their block scale if any do.
-inline constexpr int kFp8Box = 64;
+inline constexpr int kFp8Box = token_box(Scheme::fp8_plain);
 
-/// Of tokens that are read where they are.
-constexpr int token_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? kFp8Box : 32; }
+/// TMA is slow to fill the rest of a box with zeros, so none is taller than its operand.
+BLOCKSCALE_INLINE int box_height(const Matrix& x, int most) { return x.tiled ? most : std::min(x.rows, most); }
 
-/// Of weights that are not gated. TMA is slow to fill a box with zeros, and those of an FP8 pair are often few.
+/// Of weights that are not gated. Those of an FP8 pair are often few.
 constexpr int weight_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? 32 : kTileRows; }
 
-/// TMA swizzles rows of this many bytes, so a stage of 16-bit tokens is loaded in two slices.
+/// TMA swizzles rows of this many bytes, so a longer stage is loaded in two slices.
 inline constexpr int kSliceBytes = 128;
 
 /// Whether TMA swizzles a stage of the weights. Narrower rows need it where the lanes of a row read the same run.
@@ -71,6 +72,7 @@ struct Params {
   bool ends_pass;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
+  bool quantizes;
   std::uint8_t zero = 0;  ///< That the compiler does not know of.
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
   /// `openings`.
@@ -80,6 +82,7 @@ struct Params {
   std::uint32_t all_rounds;
   std::int32_t expanded_rows_apart;
   Experts experts;  ///< Its steps of a and b are exchanged with those.
+  QuantizingInput quantizing;
   Cuts cuts;
   plan::Schedule schedule;
   Openings openings;
@@ -91,8 +94,8 @@ struct InPlaceParams : Params {
   std::array<CUtensorMap, plan::kMaxGroups> token_maps;
 };
 
-/// Each scheme's kernel is compiled on its own, from instance.cu.
+/// Each scheme's kernels are compiled on their own, from instance.cu. Null if it has none that `converts`.
 template <Scheme S>
-const void* kernel();
+const void* kernel(bool converts);
 
 }  // namespace blockscale::cuda::sm90

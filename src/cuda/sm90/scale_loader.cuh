@@ -168,47 +168,55 @@ class ScaleByteLoader {
 };
 
 /// A thread turns the scales of two rows into Folds. It reads them a stage ahead, and asks L2 for them sooner still.
-/// Past the end of K, codes are zeros, and take the stage's first scale.
+/// Past the end of K, tokens are zeros, and the stage's other scales serve.
+template <int Depth>
 __device__ __forceinline__ void load_folds(const Tile& tile, Ring& ring) {
-  constexpr int kAhead = 4;
+  constexpr int kBlocks = Folds<Depth>::kBlocks;
+  constexpr int kAhead = Depth == 1 ? 4 : 3;
   const Matrix b = tile.b();
   const int blocks = b.cols / kRun;
-  const int whole_stages = tile.group.scale_transport == Transport::bytes ? 0 : blocks / Folds::kBlocks;
+  const int whole_stages = tile.group.scale_transport == Transport::bytes ? 0 : blocks / (Depth * kBlocks);
   const int last = tile.first_stage + tile.stages - 1;
-  const unsigned step = b.interleaved ? Interleaved::kAtomBytes : Folds::kBlocks;
+  const int last_slice = min((last + 1) * Depth, plan::stage_count(b.cols)) - 1;
+  const unsigned step = b.interleaved ? Interleaved::kAtomBytes : kBlocks;
   const auto start = [&](unsigned i) {  // the junk past the last row could look spread
     return ptx::opaque(
         b.scale_at(tile.weights.first + min(OwnedRows(4 * scale_thread()).row(i), tile.weights.count - 1U), 0));
   };
   const std::array rows{start(0), start(1)};
   const auto read = [&](int stage) {
-    std::array<std::uint32_t, 2> words{};
+    typename Folds<Depth>::Scales scales{};
     if (stage < whole_stages) [[likely]] {
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        words[i] = *reinterpret_cast<const std::uint32_t*>(ptx::advanced(rows[i], stage, step));
+      for (int i = 0; i < 2 * Depth; ++i)
+        scales[i / 2][i % 2] =
+            *reinterpret_cast<const std::uint32_t*>(ptx::advanced(rows[i % 2], stage * Depth + i / 2, step));
     } else {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < 2 * Depth; ++i) {
+        const int slice = min(stage * Depth + i / 2, last_slice);
 #pragma unroll
-        for (int j = 0; j < Folds::kBlocks; ++j)
-          words[i] |= ptx::advanced(rows[i], stage, step)[stage * Folds::kBlocks + j < blocks ? j : 0] << 8 * j;
+        for (int j = 0; j < kBlocks; ++j)
+          scales[i / 2][i % 2] |= ptx::advanced(rows[i % 2], slice, step)[slice * kBlocks + j < blocks ? j : 0]
+                                  << 8 * j;
       }
     }
-    return words;
+    return scales;
   };
-  const auto prefetch = [&](int stage) {
-    for (const std::uint8_t* row : rows) ptx::prefetch(ptx::advanced(row, min(stage, last), step));
+  const auto prefetch = [&](int stage) {  // deep stages have interleaved scales, so one warp asks for a whole slice's
+    const int slice = min(stage * Depth + static_cast<int>(threadIdx.x / 32) % Depth, last_slice);
+#pragma unroll
+    for (int i = 0; i < 2 / Depth; ++i) ptx::prefetch(ptx::advanced(rows[i], slice, step));
   };
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) prefetch(tile.first_stage + i);
   tile.wait_for_inputs();
-  std::array next = read(tile.first_stage);
+  auto next = read(tile.first_stage);
   fill_stages(tile, ring, [&](int stage) {
-    const std::array words = next;
+    const auto scales = next;
     next = read(min(stage + 1, last));
     prefetch(stage + kAhead);
-    Folds::of(words).store(ring.slot() + Folds::place(scale_thread()));
+    Folds<Depth>::make(scales, ring.slot() + Folds<Depth>::place(scale_thread()));
     ring.publish();
   });
 }

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "format/input.hpp"
 #include "plan/backend.hpp"
 #include "plan/routed_plan.hpp"
 
@@ -16,7 +17,8 @@ int resident_clusters(int size);
 
 /// Runs one pass. `expanded` holds the expansion, if the route has one.
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
-            const plan::Hardware& hardware, const GemmOptions& options, cudaStream_t stream);
+            const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
+            const GemmOptions& options, cudaStream_t stream);
 
 void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan::Hardware& hardware,
             cudaStream_t stream);

@@ -51,16 +51,19 @@ class Staging : public StagedRows<Exchanged> {
  public:
   /// The ring is just past the tile's last stage. If the tile is staged, this waits for the room.
   __device__ __forceinline__ Staging(const Tile& tile, Ring ring) : StagedRows<Exchanged>(tile) {
-    const bool second = Exchanged && multiplier_thread() >= kMultipliers / 2;
-    start_ = ptx::shared_address(shared_memory) + kParkedBytes + (second ? kHalfBytes : 0);
+    start_ = start_in_cluster();
     if (staging_slots<Exchanged>(tile) == 0) return;
     ring.wait_filled();
     start_ = ring.slot();
     if constexpr (Exchanged) {
       ring.advance();
       ring.wait_filled();
-      if (second) start_ = ring.slot();
+      if (is_second()) start_ = ring.slot();
     }
+  }
+
+  [[nodiscard]] __device__ static ptx::Shared start_in_cluster() {
+    return ptx::shared_address(shared_memory) + kParkedBytes + (is_second() ? kHalfBytes : 0);
   }
 
   [[nodiscard]] __device__ void* start() const { return __cvta_shared_to_generic(start_); }
@@ -88,8 +91,7 @@ class Staging : public StagedRows<Exchanged> {
   __device__ __forceinline__ static void release(const Tile& tile, Ring ring) {
 #pragma unroll 1
     for (int i = 0; i < staging_slots<Exchanged>(tile); ++i) {
-      ptx::fence_async_proxy();  // TMA fills the slot next
-      ring.release();
+      ring.release_after_loads();
       ring.advance();
     }
   }
@@ -99,6 +101,8 @@ class Staging : public StagedRows<Exchanged> {
   static constexpr int kParkedBytes = (kMaxTokens / kOctet + 1) * kMultipliers * sizeof(float4);
   static constexpr int kHalfBytes = kTileRows * (kMaxTokens + kRunLength);
   static_assert(kParkedBytes + 2 * kHalfBytes <= kTermPlace);
+
+  __device__ static bool is_second() { return Exchanged && multiplier_thread() >= kMultipliers / 2; }
 
   ptx::Shared start_;
 };

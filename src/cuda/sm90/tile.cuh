@@ -32,11 +32,16 @@ struct Tile {
   /// Where the first token is in the expansion.
   [[nodiscard]] __device__ int expanded_row() const { return expert * params.expanded_rows_apart + tokens.first; }
 
-  /// The expansion's flags of as many octets as a warp has lanes, or 0.
+  /// The expansion's, from the first token on, or null.
+  [[nodiscard]] __device__ const std::uint8_t* flags() const {
+    return group.token_flags == nullptr ? nullptr : group.token_flags + expanded_row();
+  }
+
+  /// Those of as many octets as a warp has lanes, or 0.
   [[nodiscard]] __device__ std::uint64_t own_flags() const {
     const auto lane = static_cast<int>(threadIdx.x % 32);
     if (group.token_flags == nullptr || lane * kOctet >= tokens.count) return 0;
-    return reinterpret_cast<const std::uint64_t*>(group.token_flags + expanded_row())[lane];
+    return reinterpret_cast<const std::uint64_t*>(flags())[lane];
   }
 
   /// Comes before any use of global memory, and as late as it can, so that all else is ready when the wait ends.
@@ -48,10 +53,9 @@ struct Tile {
 };
 
 /// Calls visit(tile) for each of a block's tiles. A whole warp calls it.
-/// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader waits.
+/// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader `waits`.
 template <Scheme S, class Visit>
-__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool routed, bool reads_expansion,
-                                              Visit visit) {
+__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool routed, bool waits, Visit visit) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   constexpr bool kInPlace = plan::reads_a_in_place(S);
   plan::TileWalk walk(params.schedule, block);
@@ -72,8 +76,8 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
     const auto rank = static_cast<int>(ptx::block_in_cluster());
     visit(Tile{params, group, place.group, place.expert, kExchanged ? place.a_rows : place.b_rows,
                kExchanged ? place.b_rows : place.a_rows, place.skipped, tiling.first_stage(rank),
-               tiling.stages + (rank < tiling.extra_stages ? 1 : 0),
-               !params.continues_pass && (kInPlace || reads_expansion), place.shares_b, opens});
+               tiling.stages + (rank < tiling.extra_stages ? 1 : 0), !params.continues_pass && (kInPlace || waits),
+               place.shares_b, opens});
     opens = false;
   } while (!opening.is_only && walk.advance());
 }

@@ -1,4 +1,4 @@
-// Quantizes tokens to MXFP8 inside the narrow kernel. No codes are made: a value is rounded, in BF16, to what its code
+// Quantizes tokens to MXFP8 inside a product's kernel. No codes are made: a value is rounded, in BF16, to what its code
 // and scale would stand for.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "format/input.hpp"
 #include "format/mx_rules.hpp"
 
-namespace blockscale::cuda::sm80 {
+namespace blockscale::cuda {
 
 /// Rounds to BF16 towards zero, and sets the last bit if that loses any. The largest magnitude then gives the same
 /// scale as before, and a second rounding, to E4M3's four bits, the same result as one.
@@ -92,4 +92,4 @@ __device__ __forceinline__ double quantized_value(const QuantizingInput& how, co
   return static_cast<double>(E4M3::decode(quantized.codes[0])) * E8M0::decode(quantized.scale);
 }
 
-}  // namespace blockscale::cuda::sm80
+}  // namespace blockscale::cuda
