@@ -96,5 +96,6 @@ def test_a_second_launch_takes_the_last_round(hopper, kinds, m):
     weights = bs.prepare(b)
     assert "then one of" in bs.explain_gemm(a, weights)
     for dtype in ("float32", "bfloat16"):
-        assert error_ratio(c := hopper.product(a, weights, dtype), a, b) <= 1
+        c = hopper.product(a, weights, dtype)
+        assert error_ratio(c, a, b) <= 1
     assert_same_qtensor(bs.gemm(a, weights, out_format="mxfp4"), bs.quantize(c, "mxfp4"))

@@ -141,6 +141,11 @@ __device__ __forceinline__ void barrier_arrive_expecting(Shared barrier, int byt
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+/// It is not an arrival.
+__device__ __forceinline__ void barrier_expect(Shared barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 /// The same as barrier_wait, but it does not wait.
 __device__ __forceinline__ bool barrier_test(Shared barrier, std::uint32_t parity) {
   std::uint32_t done = 0;

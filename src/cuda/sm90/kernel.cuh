@@ -31,6 +31,8 @@ struct Config {
   static_assert(kBlockScales || plan::folds_scales(S) ||
                 kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
+  __device__ static bool has_scale_warps(const Params& params) { return keeps_scale_bytes(S) ? params.has_scale_warps : kScaleBytes != 0; }
+
   /// An ordered scheme has none: their schedule would take the time that it saves.
   __device__ static bool has_experts(const Params& params) { return !plan::is_ordered(S) && params.expert_count != 0; }
 };
@@ -69,12 +71,11 @@ struct Rings {
   }
 
   /// The barriers of one warp are set up one after another, and slowly, so each warp takes one slot.
-  __device__ static void init(ptx::Shared start, int warp, int token_fillers) {
+  __device__ static void init(const Params& params, ptx::Shared start, int warp, int token_fillers) {
     static_assert(2 * kMaxSlots == kThreads / 32);
-    constexpr SchemeTraits kTraits = traits_of(S);
-    constexpr int kWeightFillers = 1 + (kTraits.scale_bytes != 0 ? kScaleWarps : 0) + (kTraits.one_ring ? 1 : 0);
+    const int weight_fillers = 1 + (Config<S>::has_scale_warps(params) ? kScaleWarps : 0) + (traits_of(S).one_ring ? 1 : 0);
     if (!ptx::elect_one()) return;
-    Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? kWeightFillers : token_fillers, kMultiplierWarps);
+    Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? weight_fillers : token_fillers, kMultiplierWarps);
     if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
     ptx::fence_barrier_init();
   }
@@ -120,23 +121,18 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
   constexpr int kRowBytes = Config<S>::kRowBytes;
   constexpr ptx::Eviction kEviction = Config<S>::kExchanged ? ptx::Eviction::normal : kWeightEviction;
   for_each_tile<S>(params, block, For == Use::experts, For == Use::converting, [&](const Tile& tile) {
-    const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows) {
-      Loader{tile.group.product.b,
-             params.experts.b,
-             params.code_maps[tile.group_index],
-             tile.group.code_transport,
-             rows,
-             kEviction}
-          .load(tile, ring);
+    const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows, auto also) {
+      Loader{tile.group.product.b, params.experts.b, params.code_maps[tile.group_index], tile.group.code_transport, rows, kEviction}
+          .load(tile, ring, also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
-      load(std::type_identity<
-               CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
-           {tile.weights.first / 2, tile.weights.count / 2});
+      load(std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
+           {tile.weights.first / 2, tile.weights.count / 2}, [](int) {});
     } else {
-      load(
-          std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), weight_box(S), kTileRows>>{},
-          tile.weights);
+      const ScaleAtoms<keeps_scale_bytes(S) ? Config<S>::kScaleBytes / kTileRows : Interleaved::kBlocks> scales(tile);
+      load(std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), weight_box(S), kTileRows>>{}, tile.weights, [&](int stage) {
+        if (keeps_scale_bytes(S) && tile.group.copies_scales) scales.copy(stage, ring.slot() + kTileRows * kRowBytes, ring.filled());
+      });
     }
     if (Config<S>::kExchanged) hand_over_slots<true>(tile, ring);
   });
@@ -174,7 +170,7 @@ __device__ __forceinline__ void load(const typename Config<S>::Arguments& params
   } else if (warp == kCodeWarp) {
     load_codes<S, For>(params, block, rings.weights());
   } else if constexpr (Config<S>::kScaleBytes != 0) {
-    load_scales<S, For>(params, block, rings.weights());
+    if (Config<S>::has_scale_warps(params)) load_scales<S, For>(params, block, rings.weights());
   }
 }
 
@@ -219,7 +215,7 @@ __global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(const
   // Or the compiler finds this address anew in each stage, which is slow.
   const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
   const bool is_converter = Converts && warp >= kThreads / 32;
-  if (!is_converter) Rings<S>::init(start, warp, Converts ? kConvertersASlot : 1);
+  if (!is_converter) Rings<S>::init(params, start, warp, Converts ? kConvertersASlot : 1);
   __syncthreads();
   if (params.continues_pass && !params.ends_pass) ptx::allow_next_kernel();
 

@@ -85,10 +85,6 @@ struct CodeLoader {
   Rows rows;
   ptx::Eviction eviction;
 
-  __device__ __forceinline__ void load(const Tile& tile, Ring& ring) const {
-    load(tile, ring, [](int) {});
-  }
-
   /// also(stage) may add to each slot.
   template <class Also>
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring, Also also) const {

@@ -28,6 +28,11 @@ BLOCKSCALE_INLINE int box_height(const Matrix& x, int most) { return x.tiled ? m
 /// Of weights that are not gated. Those of an FP8 pair are often few.
 constexpr int weight_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? 32 : kTileRows; }
 
+/// Whether a slot holds the weights' scale bytes as they are stored, if there are any.
+constexpr bool keeps_scale_bytes(Scheme scheme) {
+  return traits_of(scheme).scale_bytes != 0 && !plan::is_fp8_pair(scheme) && !plan::decodes_fp8_blocks(scheme) && !plan::folds_scales(scheme);
+}
+
 /// TMA swizzles rows of this many bytes, so a longer stage is loaded in two slices.
 inline constexpr int kSliceBytes = 128;
 
@@ -55,6 +60,8 @@ struct GroupParams {
   Transport token_transport;  ///< If they are read where they are.
   Transport code_transport;
   Transport scale_transport;
+  bool copies_scales;  ///< The warp that copies the codes does that too.
+  bool needs_scale_warps;
   bool paired;   ///< N is even and every row of the output is aligned to two elements.
   bool direct;   ///< It is also plain enough to be stored straight from registers.
   bool uniform;  ///< The epilogue treats all tokens alike.
@@ -73,6 +80,7 @@ struct Params {
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
   bool quantizes;
+  bool has_scale_warps;  ///< If no group needs them they end at once, which saves the time to fetch their code.
   std::uint8_t zero = 0;  ///< That the compiler does not know of.
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
   /// `openings`.

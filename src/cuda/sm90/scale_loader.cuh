@@ -12,10 +12,38 @@ inline constexpr int kScaleThreads = 32 * kScaleWarps;
 /// Loaders have few registers, so what follows from this number is worked out anew in each stage.
 __device__ __forceinline__ unsigned scale_thread() { return ptx::opaque(threadIdx.x) % kScaleThreads; }
 
-/// By a vote, or the compiler would hold nothing of these warps' in uniform registers.
-__device__ __forceinline__ bool is_second_warp() { return __any_sync(~0U, scale_thread() >= 32) != 0; }
+/// Interleaved scale bytes, `Blocks` for each row of a stage. A stage's are adjacent.
+template <int Blocks>
+class ScaleAtoms {
+ public:
+  static constexpr int kStageBytes = Blocks * kTileRows;
 
-/// Copies the scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
+  __device__ explicit ScaleAtoms(const Tile& tile)
+      : splits_(tile.params.splits),
+        atoms_(ceil_div<unsigned>(tile.group.product.b.cols, kStageK / Blocks * Interleaved::kBlocks)),
+        band_(tile.b().scales + std::uint64_t{static_cast<unsigned>(tile.weights.first) / kTileRows} * atoms_ * Interleaved::kAtomBytes) {}
+
+  [[nodiscard]] __device__ const std::uint8_t* of(unsigned stage) const { return band_ + std::uint64_t{stage >> splits_} * kStageBytes; }
+
+  /// K may end after the first of two atoms.
+  [[nodiscard]] __device__ int bytes(unsigned stage) const {
+    return kStageBytes > Interleaved::kAtomBytes && 2 * (stage >> splits_) + 1 < atoms_ ? kStageBytes : Interleaved::kAtomBytes;
+  }
+
+  /// For the warp that copies the codes, before it arrives.
+  __device__ __forceinline__ void copy(int stage, ptx::Shared to, ptx::Shared barrier) const {
+    if (!ptx::elect_one()) return;
+    ptx::barrier_expect(barrier, bytes(stage));
+    ptx::tma_copy(to, of(stage), bytes(stage), barrier, kWeightEviction);
+  }
+
+ private:
+  unsigned splits_;
+  unsigned atoms_;
+  const std::uint8_t* band_;
+};
+
+/// Copies any other scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
 template <int Blocks>
 class ScaleByteLoader {
  public:
@@ -32,7 +60,7 @@ class ScaleByteLoader {
   __device__ __forceinline__ void load(Ring& ring) const {
     if (Routed && scales_ != nullptr && tile_.gate().half != 0) {
       load_halves(ring);
-    } else if (scales_ == nullptr || (tile_.group.scale_transport == Transport::tma && is_second_warp())) {
+    } else if (!tile_.group.needs_scale_warps) {
       fill_stages(tile_, ring, [&](int) { ring.publish(); });
     } else if (b_.interleaved) {
       load_atoms(ring);
@@ -53,23 +81,14 @@ class ScaleByteLoader {
 
  private:
   __device__ __forceinline__ void load_atoms(Ring& ring) const {
-    constexpr int kStageBytes = Blocks * kTileRows;
-    const std::int64_t band_bytes = std::int64_t{ceil_div(blocks_, Interleaved::kBlocks)} * Interleaved::kAtomBytes;
-    const std::uint8_t* band = scales_ + tile_.weights.first / kTileRows * band_bytes;
+    const ScaleAtoms<Blocks> atoms(tile_);
     fill_stages(tile_, ring, [&](int stage) {
-      const std::int64_t done = std::int64_t{stage >> tile_.params.splits} * kStageBytes;
-      const int bytes = band_bytes - done < kStageBytes ? Interleaved::kAtomBytes : kStageBytes;
-      if (tile_.group.scale_transport != Transport::tma) {
 #pragma unroll
-        for (int first = 0; first < kStageBytes; first += 4 * kScaleThreads) {
-          const int i = first + 4 * static_cast<int>(scale_thread());
-          if (first < bytes) ptx::store_shared<4>(ring.slot() + place_ + i, read_word(band + done + i));
-        }
-        ring.publish();
-      } else if (ptx::elect_one()) {
-        ptx::barrier_arrive_expecting(ring.filled(), bytes);
-        ptx::tma_copy(ring.slot() + place_, band + done, bytes, ring.filled(), kWeightEviction);
+      for (int first = 0; first < atoms.kStageBytes; first += 4 * kScaleThreads) {
+        const int i = first + 4 * static_cast<int>(scale_thread());
+        if (first < atoms.bytes(stage)) ptx::store_shared<4>(ring.slot() + place_ + i, read_word(atoms.of(stage) + i));
       }
+      ring.publish();
     });
   }
 
