@@ -25,7 +25,7 @@ struct Passes {
   std::vector<Pass> passes;
   std::size_t workspace_bytes = 0;
   std::size_t spared_bytes = 0;               ///< Of expansions that the same operands could need with fewer rows.
-  std::optional<QuantizingInput> quantizing;  ///< If the narrow kernel quantizes every product's a as it reads it.
+  std::optional<QuantizingInput> quantizing;  ///< If the product's kernel quantizes every product's a as it reads it.
 
   [[nodiscard]] std::span<const Product> products_of(const Pass& pass) const {
     return std::span(products).subspan(pass.begin, pass.end - pass.begin);

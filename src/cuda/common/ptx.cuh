@@ -116,6 +116,11 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
+/// A word that another warp polls.
+__device__ __forceinline__ void store_shared_volatile(Shared to, std::uint32_t v) {
+  asm volatile("st.volatile.shared.u32 [%0], %1;" ::"r"(to), "r"(v) : "memory");
+}
+
 __device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
@@ -294,6 +299,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 // Requests to the caches.
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
+               "r"(at.z));
+}
 
 __device__ __forceinline__ void prefetch_near(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));

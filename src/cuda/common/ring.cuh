@@ -42,7 +42,6 @@ class RingOf {
 
   // For warps that fill.
   __device__ void wait_released() const { Barriers::wait(released(), lap_ ^ 1); }
-  __device__ void wait_first_release() const { Barriers::wait(barriers_ + 8, 0); }  ///< Within the first lap.
   __device__ void publish() const { Barriers::arrive(filled()); }
 
   /// The slot counts as filled once the warp's copy_async calls have landed too.

@@ -11,13 +11,15 @@ class DecodingLoop {
  public:
   Sums<Tokens> sums{};
 
-  __device__ DecodingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), runs_(tile, thread) {}
+  __device__ DecodingLoop(const Tile& tile, unsigned thread)
+      : stages_(tile.stages), runs_(tile, thread), second_(__any_sync(~0U, thread >= kMultipliers / 2) != 0) {}
 
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
     wgmma::pin(sums);
     weights.wait_filled();
     runs_.read(weights.slot());
     runs_.take_scales(0);
+    Beginning::announce();
     int stage = 0;
 #pragma unroll 1
     do {
@@ -25,10 +27,10 @@ class DecodingLoop {
       runs_.release(weights);
       weights.advance();
       const std::uint64_t descriptor = describe_tokens<S>(tokens.slot());
-      tokens.wait_filled();
+      wait_for(tokens, stage == 1);  // in the first stage, fetching this code keeps them level
       runs_.complete(operands);
       multiply_stage<S, Tokens>(sums, operands, descriptor);
-      if (++stage < stages_) weights.wait_filled();
+      if (++stage < stages_) wait_for(weights, false);
       runs_.read(weights.slot());  // after the last stage this is junk, and unused
       runs_.take_scales(stage);
       const Ring current = tokens;
@@ -43,8 +45,24 @@ class DecodingLoop {
   [[nodiscard]] __device__ std::uint32_t strain() const { return runs_.strain(); }
 
  private:
+  /// Warpgroups that start their wgmma together also end them together, and then both decode while the tensor cores
+  /// idle, for the rest of the tile. So after a wait that they may have shared, the second lets the first get ahead.
+  __device__ __forceinline__ void wait_for(const Ring& ring, bool are_level) const {
+    constexpr unsigned kLeadCycles = 160;
+    if constexpr (Tokens < 64 || Tokens > 192) {  // then it costs little, or one wgmma is lead enough
+      ring.wait_filled();
+    } else if (!ring.is_filled() || are_level) [[unlikely]] {
+      ring.wait_filled();
+      if (!second_) return;
+      const auto start = static_cast<unsigned>(clock());
+      while (static_cast<unsigned>(clock()) - start < kLeadCycles) continue;
+      __syncwarp();
+    }
+  }
+
   int stages_;
   WeightRuns<S> runs_;
+  bool second_;
 };
 
 }  // namespace blockscale::cuda::sm90

@@ -20,7 +20,10 @@ class FoldingLoop {
       const Ring current = tokens;
       const Ring folded = weights;
       const std::uint64_t descriptor = wgmma::swizzled_descriptor(current.slot());
-      const Operands operands = start(weights.slot(), current, descriptor);
+      const Operands operands = fold(weights.slot());
+      current.wait_filled();
+      issue(operands, descriptor);
+      Beginning::announce();
       std::array factors = folded_.factors();
       wgmma::pin(factors);
       const bool ends_stage = folded_.ends_stage();
@@ -31,7 +34,7 @@ class FoldingLoop {
       }
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
-        if (first > 0) issue(operands, 0, kDepth, wgmma::advance(descriptor, first * kStageK));
+        if (first > 0) issue(operands, wgmma::advance(descriptor, first * kStageK));
         const bool last = first + kPart == Tokens;
         if (last && kReadsEarly) begin_pass(weights);
         wgmma::wait<0>();
@@ -60,21 +63,14 @@ class FoldingLoop {
   static constexpr bool kReadsBetween = !kReadsEarly && kSums <= 156;
   static constexpr bool kScarce = kSums > 128;
 
-  /// Folds a pass, and starts to multiply the first part of the tokens by it.
-  __device__ __forceinline__ Operands start(ptx::Shared slot, const Ring& tokens, std::uint64_t descriptor) {
-    constexpr bool kOverlaps = kDepth > 1 && kParts == 2 && kSums <= 144;
+  /// For a whole pass. A second slice is read as early as there are registers for it.
+  __device__ __forceinline__ Operands fold(ptx::Shared slot) {
     Operands operands;
     typename Weights::Slice second;
     if (kDepth > 1 && kParts == 1) second = folded_.template read<kScarce>(slot, 1);
     operands.front() = folded_.fold(first_, 0);
     if (kDepth > 1 && kParts > 1) second = folded_.template read<kScarce>(slot, 1);
-    if (kDepth > 1 && !kOverlaps) operands.back() = folded_.fold(second, 1);
-    tokens.wait_filled();
-    issue(operands, 0, kOverlaps ? 1 : kDepth, descriptor);
-    if (kOverlaps) {
-      operands.back() = folded_.fold(second, 1);
-      issue(operands, 1, kDepth, descriptor);
-    }
+    if (kDepth > 1) operands.back() = folded_.fold(second, 1);
     return operands;
   }
 
@@ -84,18 +80,17 @@ class FoldingLoop {
     first_ = folded_.template read<kScarce>(weights.slot(), 0);
   }
 
-  /// For some of the slices.
-  __device__ __forceinline__ void issue(const Operands& operands, int first, int end, std::uint64_t tokens) {
+  __device__ __forceinline__ void issue(const Operands& operands, std::uint64_t tokens) {
     constexpr int kBlocks = Weights::kBlocks;
     wgmma::fence();
 #pragma unroll
-    for (int i = first * kBlocks; i < end * kBlocks; ++i) {
+    for (int i = 0; i < kDepth * kBlocks; ++i) {
       const int place = i / kBlocks * round_up(Tokens, token_box(S)) * kStageK + i % kBlocks * kRun;
       const uint4 weights = operands[i / kBlocks][i % kBlocks];
       i == 0 ? wgmma::Instruction<kPart>::e4m3_anew(part_.data(), weights, tokens)
              : wgmma::Instruction<kPart>::e4m3(part_.data(), weights, wgmma::advance(tokens, place));
     }
-    if (end == kDepth) wgmma::commit();
+    wgmma::commit();
   }
 
   /// The tokens' scales follow their codes.

@@ -76,8 +76,7 @@ class Folds {
 
   /// Four codes as E4M3, with the opposite sign. A negative code picks the top bit of a byte, and not the byte.
   __device__ __forceinline__ static std::uint32_t look_up(const Head& head, uint2 table, std::uint32_t codes) {
-    const std::uint32_t two = head.positive >> 29;  // if ptxas knew it, it would shift on the pipe that permutes
-    return ptx::permute(table.x, table.y, codes & 0x7777) + two * ptx::permute(head.positive, head.positive, codes);
+    return ptx::permute(table.x, table.y, codes & 0x7777) + 2 * ptx::permute(head.positive, head.positive, codes);
   }
 
  private:

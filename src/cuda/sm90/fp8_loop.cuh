@@ -33,7 +33,10 @@ class Fp8Loop {
       for (int first = 0; first < Tokens; first += kPart) {
         const bool last = first + kPart == Tokens;
         issue(wgmma::advance(descriptor, code_place_), wgmma::advance(descriptor, kTokenPlace + first * kStageK));
-        if (first == 0) scales = read_scales(current.slot());
+        if (first == 0) {
+          Beginning::announce();  // no loader waits for it, but ptxas then cannot hold a wgmma back for the scales
+          scales = read_scales(current.slot());
+        }
         if (last) {
           ring.advance();
           descriptor = wgmma::swizzled_descriptor(ring.slot());

@@ -1,4 +1,5 @@
-// The wide product on Hopper: one persistent block a multiprocessor, with three warpgroups and two rings.
+// The wide product on Hopper: one persistent block a multiprocessor, with three warpgroups and two rings. For a few
+// tokens a fourth warpgroup may take the place of their loader, and of their expansion.
 //
 //   loaders --> weights ring (packed, as given) --> multipliers: registers, wgmma --> output
 //           \-> tokens ring (16-bit from the workspace, or as given) -------/
@@ -31,7 +32,9 @@ struct Config {
   static_assert(kBlockScales || plan::folds_scales(S) ||
                 kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
-  __device__ static bool has_scale_warps(const Params& params) { return keeps_scale_bytes(S) ? params.has_scale_warps : kScaleBytes != 0; }
+  __device__ static bool has_scale_warps(const Params& params) {
+    return keeps_scale_bytes(S) ? params.has_scale_warps : kScaleBytes != 0;
+  }
 
   /// An ordered scheme has none: their schedule would take the time that it saves.
   __device__ static bool has_experts(const Params& params) { return !plan::is_ordered(S) && params.expert_count != 0; }
@@ -73,10 +76,12 @@ struct Rings {
   /// The barriers of one warp are set up one after another, and slowly, so each warp takes one slot.
   __device__ static void init(const Params& params, ptx::Shared start, int warp, int token_fillers) {
     static_assert(2 * kMaxSlots == kThreads / 32);
-    const int weight_fillers = 1 + (Config<S>::has_scale_warps(params) ? kScaleWarps : 0) + (traits_of(S).one_ring ? 1 : 0);
+    const int weight_fillers =
+        1 + (Config<S>::has_scale_warps(params) ? kScaleWarps : 0) + (traits_of(S).one_ring ? 1 : 0);
     if (!ptx::elect_one()) return;
     Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? weight_fillers : token_fillers, kMultiplierWarps);
     if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
+    if (!Config<S>::kExchanged) Beginning::init();
     ptx::fence_barrier_init();
   }
 };
@@ -87,7 +92,7 @@ __device__ __forceinline__ void load_tokens_in_place(const CUtensorMap& map, con
   const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
   const CodeLoader<traits_of(S).token_bytes, Config<S>::kDepth, true, token_box(S), kMaxTokens> loader{
       tile.group.product.a, tile.params.experts.a, map, tile.group.token_transport, tile.tokens, eviction};
-  loader.load(tile, ring, [&](int stage) {
+  loader.template load<!Config<S>::kExchanged>(tile, ring, [&](int stage) {
     if (S != Scheme::mxfp4_fp8_blocks) return;
     const ptx::Shared after_codes = ring.slot() + round_up(tile.tokens.count, token_box(S)) * kStageK;
     copy_token_scales<32>(tile, stage, static_cast<int>(threadIdx.x % 32), after_codes);
@@ -122,17 +127,26 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
   constexpr ptx::Eviction kEviction = Config<S>::kExchanged ? ptx::Eviction::normal : kWeightEviction;
   for_each_tile<S>(params, block, For == Use::experts, For == Use::converting, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows, auto also) {
-      Loader{tile.group.product.b, params.experts.b, params.code_maps[tile.group_index], tile.group.code_transport, rows, kEviction}
-          .load(tile, ring, also);
+      Loader{tile.group.product.b,
+             params.experts.b,
+             params.code_maps[tile.group_index],
+             tile.group.code_transport,
+             rows,
+             kEviction}
+          .template load<(DecoderOf<S>::kBits < 8)>(tile, ring, also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
-      load(std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
+      load(std::type_identity<
+               CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
            {tile.weights.first / 2, tile.weights.count / 2}, [](int) {});
     } else {
       const ScaleAtoms<keeps_scale_bytes(S) ? Config<S>::kScaleBytes / kTileRows : Interleaved::kBlocks> scales(tile);
-      load(std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), weight_box(S), kTileRows>>{}, tile.weights, [&](int stage) {
-        if (keeps_scale_bytes(S) && tile.group.copies_scales) scales.copy(stage, ring.slot() + kTileRows * kRowBytes, ring.filled());
-      });
+      load(
+          std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), weight_box(S), kTileRows>>{},
+          tile.weights, [&](int stage) {
+            if (keeps_scale_bytes(S) && tile.group.copies_scales)
+              scales.copy(stage, ring.slot() + kTileRows * kRowBytes, ring.filled());
+          });
     }
     if (Config<S>::kExchanged) hand_over_slots<true>(tile, ring);
   });
@@ -224,6 +238,9 @@ __global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(const
   const bool routed = !Converts && Config<S>::has_experts(params);
   if (warp == kLoaderWarps - 1 && !routed) prefetch_opening<S>(params, params.openings[block]);
   ptx::shrink_registers<Registers<S, Converts>::kLoader>();
+  if constexpr (keeps_scale_bytes(S) && !Config<S>::kInPlace && !Converts) {
+    if (warp == kLoaderWarps - 1 && params.prefetches_bands) prefetch_band<Config<S>::kScaleBytes / kTileRows>(params);
+  }
   if (Converts) return load<S, Use::converting>(params, block, warp, start);
   !routed ? load<S, Use::groups>(params, block, warp, start) : load<S, Use::experts>(params, block, warp, start);
 }

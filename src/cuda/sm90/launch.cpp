@@ -69,7 +69,8 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   const bool has_bytes = keeps_scale_bytes(route.scheme) && product.b.scales != nullptr;
   group.copies_scales = has_bytes && group.scale_transport == Transport::tma && product.epilogue.gate.half == 0;
-  group.needs_scale_warps = keeps_scale_bytes(route.scheme) ? has_bytes && !group.copies_scales : traits_of(route.scheme).scale_bytes != 0;
+  group.needs_scale_warps =
+      keeps_scale_bytes(route.scheme) ? has_bytes && !group.copies_scales : traits_of(route.scheme).scale_bytes != 0;
   params.has_scale_warps = group.needs_scale_warps || (index > 0 && params.has_scale_warps);
   group.expanded = expanded;
   group.expanded_octets = ceil_div(expansion.rows, kOctet);
@@ -149,6 +150,8 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.cuts = cuts_of(plan, params.schedule.block_count);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
   params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
+  params.prefetches_bands = params.groups[0].copies_scales && params.groups[0].code_transport == Transport::tma &&
+                            std::int64_t{experts.count} * params.cuts.cuts[0].b_parts <= params.schedule.block_count;
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
     params.all_rounds = static_cast<std::uint32_t>(

@@ -18,28 +18,6 @@ using LoopOf = std::conditional_t<
     std::conditional_t<plan::decodes_fp8_blocks(S), BlockScaledLoop<S, Tokens>,
                        std::conditional_t<plan::folds_scales(S), FoldingLoop<S, Tokens>, DecodingLoop<S, Tokens>>>>;
 
-/// The way that a tile's sums take to the output. As separate flags, ptxas would make a copy of these for each width.
-class Way {
- public:
-  enum Flag : std::uint8_t {
-    kDirect = 1,  ///< They are stored from where wgmma leaves them.
-    kBare = 2,    ///< DirectStore alone can scale and round them.
-    kUnstaged = 4,
-  };
-
-  __device__ explicit Way(const Tile& tile)
-      : flags_((tile.group.direct && tile.params.cluster == 1 ? kDirect : 0) | (tile.group.direct && tile.group.bare ? kBare : 0) | (is_staged(tile) ? 0 : kUnstaged)) {}
-
-  /// Whether it has all of these. A whole warp calls it.
-  [[nodiscard]] __device__ bool is(unsigned flags) const { return __any_sync(~0U, (ptx::opaque(flags_) & flags) == flags) != 0; }
-
-  /// They wait for the loop that serves any output.
-  [[nodiscard]] __device__ bool is_parked() const { return __any_sync(~0U, (flags_ & (kDirect | kBare)) == 0) != 0; }
-
- private:
-  unsigned flags_;
-};
-
 /// What a thread has of a tile before and after the main loop.
 template <Scheme S>
 struct TileState {
@@ -47,7 +25,6 @@ struct TileState {
   DirectStore<plan::is_fp8_pair(S)> store;
   HeldTerms held;
   Parking parking;
-  Way way;
 };
 
 /// wgmma's width is part of the instruction, so each width has its own code. This finds it by bisection.
@@ -60,9 +37,9 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
     constexpr int kTokens = Most * kStep;
     LoopOf<S, kTokens> loop(tile, multiplier_thread());
     loop.run(weights, tokens);
-    if (state.way.is(Way::kDirect)) {
+    if (const Way way = state.stowed.way(); way.is_direct()) {
       std::array<float, 2> factors = state.store.factors(state.held);
-      if (!state.way.is(Way::kBare | Way::kUnstaged)) {
+      if (!way.is_bare() || way.is_staged()) {
         const Tile summed = state.stowed.tile();
         const Staging<plan::is_fp8_pair(S)> staging(summed, plan::is_fp8_pair(S) ? weights : tokens);
         if (is_staged(summed)) state.store.stage_at(staging.start());
@@ -85,19 +62,20 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
 
 /// Where a and b are exchanged, the staged octets of a block must be adjacent.
 template <Scheme S>
-__device__ __forceinline__ OctetShare share_of(const Params& params, const TileState<S>& state) {
-  return {params.cluster, plan::is_fp8_pair(S) && !state.way.is(Way::kUnstaged) ? 2 : 0};
+__device__ __forceinline__ OctetShare share_of(const Params& params, Way way) {
+  return {params.cluster, plan::is_fp8_pair(S) && way.is_staged() ? 2 : 0};
 }
 
 /// Adds up a cluster's parts of K. Together the threads return the strains of the whole cluster.
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t join_parts(const Params& params, TileState<S>& state, std::uint32_t strain) {
   const std::array factors = state.store.factors(state.held);
-  const bool bare = state.way.is(Way::kBare);
-  if (!state.way.is(Way::kUnstaged)) state.store.stage_at(__cvta_shared_to_generic(Staging<plan::is_fp8_pair(S)>::start_in_cluster()));
+  const Way way = state.stowed.way();
+  if (way.is_staged())
+    state.store.stage_at(__cvta_shared_to_generic(Staging<plan::is_fp8_pair(S)>::start_in_cluster()));
   strain = add_up_cluster<plan::may_need_repair(S)>(
-      ceil_div(state.stowed.token_count(), kOctet), share_of<S>(params, state), strain, [&](int octet, float4 total) {
-        bare ? state.store.store(octet, total, factors) : void(*Parking::shared(octet) = total);
+      ceil_div(state.stowed.token_count(), kOctet), share_of<S>(params, way), strain, [&](int octet, float4 total) {
+        way.is_bare() ? state.store.store(octet, total, factors) : void(*Parking::shared(octet) = total);
       });
   ptx::cluster_arrive_relaxed();
   return strain;
@@ -105,16 +83,16 @@ __device__ __forceinline__ std::uint32_t join_parts(const Params& params, TileSt
 
 /// For sums that are parked, or results that are staged.
 template <Scheme S>
-__device__ __forceinline__ void finish_tile(const TileState<S>& state, Ring& ring) {
+__device__ __forceinline__ void finish_tile(const TileState<S>& state, Way way, Ring& ring) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   const Tile tile = state.stowed.tile();
-  const OctetShare share = share_of<S>(tile.params, state);
+  const OctetShare share = share_of<S>(tile.params, way);
   const Staging<kExchanged> staging(tile, ring);
-  if (state.way.is_parked()) {
+  if (way.is_parked()) {
     store_parked(StoreOf<S>(tile, state.held, staging, multiplier_thread()), tile.group.product.epilogue.dtype,
                  state.parking, ceil_div(tile.tokens.count, kOctet), share);
   }
-  if (is_staged(tile)) staging.finish(tile, share);
+  if (way.is_staged()) staging.finish(tile, share);
   staging.release(tile, ring);
   ring.skip(staging_slots<kExchanged>(tile));
 }
@@ -125,13 +103,15 @@ __device__ __forceinline__ std::uint32_t multiply_tile(const Tile& tile, Ring& w
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   Parking::Local local;
   const bool in_cluster = tile.params.cluster > 1;
-  TileState<S> state{StowedTile(tile), {tile, multiplier_thread()}, {tile, multiplier_thread(), kExchanged}, {local, tile.params}, Way(tile)};
+  TileState<S> state{
+      StowedTile(tile), {tile, multiplier_thread()}, {tile, multiplier_thread(), kExchanged}, {local, tile.params}};
   TokenTerms(tile).stage(tile, multiplier_thread(), kExchanged);
   constexpr int kWidths = ceil_div(Converts ? plan::kNarrowTokens : traits_of(S).widest, traits_of(S).width_step);
   std::uint32_t strain = sum_tile<S, 1, kWidths>(tile, weights, tokens, state);
   if (Converts && plan::may_need_repair(S) && *shared_at<bool>(kFlaggedPlace)) strain = kUnfitTokens;
   if (in_cluster) strain = join_parts<S>(tile.params, state, strain);
-  if (!state.way.is(Way::kUnstaged) || state.way.is_parked()) finish_tile<S>(state, kExchanged ? weights : tokens);
+  if (const Way way = state.stowed.way(); way.is_staged() || way.is_parked())
+    finish_tile<S>(state, way, kExchanged ? weights : tokens);
   __syncwarp();
   if (in_cluster) ptx::cluster_wait();  // no block may leave while another reads its sums
   return strain;

@@ -30,7 +30,8 @@ constexpr int weight_box(Scheme scheme) { return plan::is_fp8_pair(scheme) ? 32 
 
 /// Whether a slot holds the weights' scale bytes as they are stored, if there are any.
 constexpr bool keeps_scale_bytes(Scheme scheme) {
-  return traits_of(scheme).scale_bytes != 0 && !plan::is_fp8_pair(scheme) && !plan::decodes_fp8_blocks(scheme) && !plan::folds_scales(scheme);
+  return traits_of(scheme).scale_bytes != 0 && !plan::is_fp8_pair(scheme) && !plan::decodes_fp8_blocks(scheme) &&
+         !plan::folds_scales(scheme);
 }
 
 /// TMA swizzles rows of this many bytes, so a longer stage is loaded in two slices.
@@ -81,7 +82,8 @@ struct Params {
   std::uint8_t cluster;
   bool quantizes;
   bool has_scale_warps;  ///< If no group needs them they end at once, which saves the time to fetch their code.
-  std::uint8_t zero = 0;  ///< That the compiler does not know of.
+  bool prefetches_bands = false;  ///< The experts have few, and TMA reads their codes and scales.
+  std::uint8_t zero = 0;          ///< That the compiler does not know of.
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
   /// `openings`.
   std::int32_t expert_count;

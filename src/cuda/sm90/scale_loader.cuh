@@ -18,16 +18,22 @@ class ScaleAtoms {
  public:
   static constexpr int kStageBytes = Blocks * kTileRows;
 
-  __device__ explicit ScaleAtoms(const Tile& tile)
-      : splits_(tile.params.splits),
-        atoms_(ceil_div<unsigned>(tile.group.product.b.cols, kStageK / Blocks * Interleaved::kBlocks)),
-        band_(tile.b().scales + std::uint64_t{static_cast<unsigned>(tile.weights.first) / kTileRows} * atoms_ * Interleaved::kAtomBytes) {}
+  /// For the band of b that starts at a row.
+  __device__ ScaleAtoms(const Matrix& b, int row, unsigned splits)
+      : splits_(splits),
+        atoms_(ceil_div<unsigned>(b.cols, kStageK / Blocks * Interleaved::kBlocks)),
+        band_(b.scales + std::uint64_t{static_cast<unsigned>(row) / kTileRows} * atoms_ * Interleaved::kAtomBytes) {}
 
-  [[nodiscard]] __device__ const std::uint8_t* of(unsigned stage) const { return band_ + std::uint64_t{stage >> splits_} * kStageBytes; }
+  __device__ explicit ScaleAtoms(const Tile& tile) : ScaleAtoms(tile.b(), tile.weights.first, tile.params.splits) {}
+
+  [[nodiscard]] __device__ const std::uint8_t* of(unsigned stage) const {
+    return band_ + std::uint64_t{stage >> splits_} * kStageBytes;
+  }
 
   /// K may end after the first of two atoms.
   [[nodiscard]] __device__ int bytes(unsigned stage) const {
-    return kStageBytes > Interleaved::kAtomBytes && 2 * (stage >> splits_) + 1 < atoms_ ? kStageBytes : Interleaved::kAtomBytes;
+    return kStageBytes > Interleaved::kAtomBytes && 2 * (stage >> splits_) + 1 < atoms_ ? kStageBytes
+                                                                                        : Interleaved::kAtomBytes;
   }
 
   /// For the warp that copies the codes, before it arrives.
@@ -43,7 +49,24 @@ class ScaleAtoms {
   const std::uint8_t* band_;
 };
 
-/// Copies any other scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves junk.
+/// Where experts have no more bands of weights than there are blocks, a warp of each asks L2 for the first stage of one
+/// while the schedule is made.
+template <int Blocks>
+__device__ __forceinline__ void prefetch_band(const Params& params) {
+  const Cut& cut = params.cuts.cuts[0];
+  const auto& [a, b, epilogue] = params.groups[0].product;
+  const auto expert = static_cast<int>(cut.by_b_parts.divide(blockIdx.x));
+  const auto row = static_cast<int>((blockIdx.x - expert * cut.b_parts) * kTileRows);
+  if (expert < params.expert_count && params.experts.rows_of(expert, a.rows).count != 0 && ptx::elect_one()) {
+    ptx::prefetch_box(params.code_maps[0], {0, b.tiled ? row * plan::stage_count(b.cols) : row, expert});
+    const ScaleAtoms<Blocks> scales(part_of(b, params.experts.b, expert), row, 0);
+    ptx::prefetch_bytes(scales.of(0), scales.bytes(0));
+  }
+  __syncwarp();
+}
+
+/// Copies any other scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves
+/// junk.
 template <int Blocks>
 class ScaleByteLoader {
  public:

@@ -22,4 +22,22 @@ __device__ __forceinline__ T* shared_at(int place) {
   return reinterpret_cast<T*>(shared_memory + place);
 }
 
+/// Whether the multipliers have their first weights, and the code of their loop. It only times loads, and orders
+/// nothing.
+class Beginning {
+ public:
+  __device__ static void init() { ptx::store_shared<4>(flag(), 0); }
+  __device__ static void announce() { ptx::store_shared_volatile(flag(), 1); }
+
+  __device__ static void wait() {
+    while (*shared_at<volatile std::uint32_t>(kPlace) == 0) __nanosleep(20);
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kPlace = kSharedBytes - 8;
+
+  __device__ static ptx::Shared flag() { return ptx::shared_address(shared_memory) + kPlace; }
+};
+
 }  // namespace blockscale::cuda::sm90

@@ -8,10 +8,6 @@
 
 namespace blockscale::cuda::sm90 {
 
-__device__ __forceinline__ bool is_staged(const Tile& tile) {
-  return tile.group.product.epilogue.ending != Ending::plain;
-}
-
 /// A slot of 16-bit tokens is as large as the tile's results. Where a and b are exchanged it is smaller, and each
 /// warpgroup takes one. A cluster's blocks have one tile, and need none.
 template <bool Exchanged>

@@ -82,12 +82,39 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, b
   } while (!opening.is_only && walk.advance());
 }
 
-/// A tile's place, kept in one register of a warp while the main loop needs the others. Each lane has a part.
+__device__ __forceinline__ bool is_staged(const Tile& tile) {
+  return tile.group.product.epilogue.ending != Ending::plain;
+}
+
+/// The way that a tile's sums take to the output.
+struct Way {
+  enum Flag : std::uint8_t { kDirect = 1, kBare = 2, kStaged = 4 };
+
+  int flags;
+
+  __device__ static Way of(const Tile& tile) {
+    const int direct = (tile.params.cluster == 1 ? kDirect : 0) | (tile.group.bare ? kBare : 0);
+    return {(tile.group.direct ? direct : 0) | (sm90::is_staged(tile) ? kStaged : 0)};
+  }
+
+  /// They are stored from where wgmma leaves them.
+  [[nodiscard]] __device__ bool is_direct() const { return (flags & kDirect) != 0; }
+
+  /// DirectStore alone can scale and round them.
+  [[nodiscard]] __device__ bool is_bare() const { return (flags & kBare) != 0; }
+
+  [[nodiscard]] __device__ bool is_staged() const { return (flags & kStaged) != 0; }
+
+  /// They wait for the loop that serves any output.
+  [[nodiscard]] __device__ bool is_parked() const { return !is_direct() && !is_bare(); }
+};
+
+/// A tile's place and way, kept in one register of a warp while the main loop needs the others. Each lane has a part.
 class StowedTile {
  public:
   __device__ explicit StowedTile(const Tile& tile) : params_(tile.params) {
     const std::array parts{tile.group_index,  tile.expert,       tile.weights.first, tile.weights.count,
-                           tile.tokens.first, tile.tokens.count, tile.skipped};
+                           tile.tokens.first, tile.tokens.count, tile.skipped,       Way::of(tile).flags};
     const unsigned lane = ptx::opaque(threadIdx.x) % 32;
 #pragma unroll
     for (unsigned i = 0; i < parts.size(); ++i) own_ = lane == i ? parts[i] : own_;
@@ -102,6 +129,7 @@ class StowedTile {
   }
 
   [[nodiscard]] __device__ int token_count() const { return part(5); }
+  [[nodiscard]] __device__ Way way() const { return {part(7)}; }
 
  private:
   /// Reductions give uniform registers, and shuffles do not.
