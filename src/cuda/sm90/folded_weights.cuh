@@ -29,11 +29,11 @@ class FoldedWeights {
       : code_place_(code_place<kRowBytes, true>(OwnedRows(thread).row(0), thread % 4 * 2)),
         fold_place_(ptx::opaque(Folding::place(thread / 4))) {}
 
-  /// With the first slice, it begins a pass.
+  /// With the first slice, it begins a pass. `Scarce` is of registers.
   template <bool Scarce>
   [[nodiscard]] __device__ __forceinline__ Slice read(ptx::Shared slot, int index) {
-    if (Scarce)
-      code_place_ = ptx::opaque(code_place_);  // or each place that follows from it would take a register throughout
+    // Or each place that follows from it would take a register throughout.
+    if (Scarce) code_place_ = ptx::opaque(code_place_);
     if (index == 0) head_ = Folding::load_head(slot + fold_place_);
     Slice slice{{}, Folding::load_tables(slot + fold_place_, index)};
 #pragma unroll
@@ -49,8 +49,7 @@ class FoldedWeights {
 
   /// Slices are folded in their order.
   [[nodiscard]] __device__ __forceinline__ Operands fold(Slice& slice, int index) {
-    if (index == 0)
-      spread_ = __any_sync(~0U, head_.spread != 0) != 0;  // the vote tells the compiler that it is uniform
+    if (index == 0) spread_ = __any_sync(~0U, head_.spread != 0) != 0;  // by a vote, so that it is known to be uniform
     if (spread_) [[unlikely]] {
       Folding::keep_only(block_ - index * kBlocks, slice.tables, head_.factors);
       if (index == Depth - 1) block_ = (block_ + 1) % (Depth * kBlocks);

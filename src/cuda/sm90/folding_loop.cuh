@@ -13,6 +13,7 @@ class FoldingLoop {
 
   __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(thread) {}
 
+  /// Slots are given back once wgmma has ended, since it has then taken all that was loaded from them.
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
     begin_pass(weights);
 #pragma unroll 1

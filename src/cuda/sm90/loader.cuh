@@ -75,7 +75,7 @@ __device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from, int
   return word;
 }
 
-/// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
+/// Copies a stage of some rows of an operand, which is `Depth` times kStageK long. Past the end of K it writes zeros.
 /// With `Halves`, the second half of a slot has the rows that come `Gate::half` after those of the first.
 template <int RowBytes, int Depth, bool Swizzled, int BoxRows, int MostRows, bool Halves = false>
 struct CodeLoader {

@@ -54,8 +54,8 @@ struct Tile {
 
 /// Calls visit(tile) for each of a block's tiles. A whole warp calls it.
 /// An expansion kernel lets this one start only after the stream's earlier work, so then only its reader `waits`.
-template <Scheme S, class Visit>
-__device__ __forceinline__ void for_each_tile(const Params& params, int block, bool routed, bool waits, Visit visit) {
+template <Scheme S, class Routed, class Visit>
+__device__ __forceinline__ void for_each_tile(const Params& params, int block, Routed routed, bool waits, Visit visit) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   constexpr bool kInPlace = plan::reads_a_in_place(S);
   plan::TileWalk walk(params.schedule, block);
