@@ -53,7 +53,7 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
       {128, 128, 1024, 64, true, 420},                      // fp8_blocks
       {128, 128, 1536, 64, true, 500},                      // fp8_row_blocks
       {64, 256, 1024, 32, false, 720},                      // nvfp4_bf16_ordered
-      {64, 256, 512, 32, false, 700},                       // mxfp4_bf16_ordered
+      {64, 256, 512, 32, false, 800},                       // mxfp4_bf16_ordered
       {128, 256, 9216, 16, false, 850, kMaxTokens, 14, 2},  // mxfp4_fp8
       {64, 128, 5120, 32, false, 730, 128, 21},             // mxfp4_fp8_blocks
   }};

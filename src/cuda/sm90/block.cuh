@@ -14,6 +14,7 @@ struct Config {
   static constexpr int kRowBytes = traits_of(S).row_bytes;
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;
   static_assert(kRowBytes == DecoderOf<S>::kBits * kDepth * kStageK / 8);
+  static constexpr bool kPauses = DecoderOf<S>::kBits < 8;  ///< Weights of a byte need all the time that they can get.
   static constexpr bool kBlockScales = kExchanged || plan::decodes_fp8_blocks(S);
   static_assert(kBlockScales || plan::folds_scales(S) ||
                 kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
@@ -67,7 +68,7 @@ struct Rings {
     if (!ptx::elect_one()) return;
     Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? weight_fillers : token_fillers, kMultiplierWarps);
     if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
-    if (!Config<S>::kExchanged) Beginning::init();
+    if (Config<S>::kPauses) Beginning::init();
     ptx::fence_barrier_init();
   }
 };

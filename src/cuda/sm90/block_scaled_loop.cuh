@@ -27,7 +27,6 @@ class BlockScaledLoop {
       const Operands operands = runs_.decode();
       runs_.release(weights);
       weights.advance();
-      Beginning::announce();
 
       Sums<Tokens> part{};
       multiply(part, operands, tokens);

@@ -49,13 +49,13 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
 }
 
 /// If it `Repairs`, it also looks at the tokens' flags, so that the multipliers need not wait for those.
-template <bool Repairs>
+template <bool Repairs, bool Pauses>
 __device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring) {
   const std::int64_t stage_bytes = std::int64_t{tile.group.expanded_octets} * kOctetBytes;
   const std::byte* from = tile.group.expanded + std::int64_t{tile.expanded_row() / kOctet} * kOctetBytes;
   const int bytes = ceil_div(tile.tokens.count, kOctet) * kOctetBytes;
   std::uint64_t flags = 0;
-  fill_stages<true>(tile, ring, [&](int stage) {
+  fill_stages<Pauses>(tile, ring, [&](int stage) {
     if (Repairs && stage == tile.first_stage) flags = tile.own_flags();
     if (Repairs && stage == tile.first_stage + tile.stages - 1) {
       if (ptx::opaque_wide(flags) != 0) *shared_at<bool>(kFlaggedPlace) = true;
