@@ -56,7 +56,7 @@ struct Group {
 
 /// A GPU tile: rows of b by rows of a. Zero leaves a size to the planner.
 struct TileHint {
-  int weight_rows = 0;  ///< 128 or 256.
+  int weight_rows = 0;  ///< 128 or 256. No back end sizes its tiles by it.
   int tokens = 0;       ///< An upper bound.
 
   bool operator==(const TileHint&) const = default;

@@ -8,7 +8,7 @@
 
 namespace blockscale {
 
-/// Whether a product's kernels cannot take its `dense_a` as it is.
+/// Whether a product's `dense_a` must first be quantized, joined or rotated, here or by its kernel.
 bool needs_staging(const Group& group);
 
 class Staging {

@@ -41,7 +41,7 @@ TileSize tile_size(const Product& product, double share) {
   const int step = product.epilogue.ending == Ending::quantized ? Mx<E4M3>::kBlock : avx2::kPanel;
   TileSize size{std::min(product.a.rows, avx2::kBlockedTile.rows),
                 std::min(round_up(product.b.rows, step), avx2::kBlockedTile.columns)};
-  static_assert(avx2::kStreamingTile.rows <= avx2::kPanel && avx2::kPanel == kRunLength);
+  static_assert(avx2::kStreamingRows <= avx2::kPanel && avx2::kPanel == kRunLength);
   while (work_of(product, size) > share && std::max(size.rows, size.columns) > step) {
     if (size.rows > size.columns) {
       size.rows = ceil_div(size.rows, 2);
@@ -56,7 +56,7 @@ void find_sums(const Tile& tile, float* sums, bool batch_invariant) {
   for (std::int64_t r = 0; r < tile.rows; ++r) {
     std::fill_n(sums + r * avx2::kSumStride, round_up(tile.columns, avx2::kPanel), 0.0F);
   }
-  if (tile.product.a.rows <= avx2::kStreamingTile.rows && !batch_invariant) {
+  if (tile.product.a.rows <= avx2::kStreamingRows && !batch_invariant) {
     avx2::add_streaming(tile, sums);
   } else {
     avx2::add_blocked(tile, sums);

@@ -11,7 +11,6 @@ struct BlockFormat {
   using Element = ElementType;
   using Scale = ScaleType;
   static constexpr int kBlock = Block;
-  static constexpr int kBlockBytes = kBlock * Element::kBits / 8;  ///< When packed.
 };
 
 template <class Element>

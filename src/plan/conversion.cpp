@@ -67,8 +67,8 @@ std::optional<Route> quantizing_route(std::span<const Product> products, const I
   std::vector<Product> quantized(products.begin(), products.end());
   for (Product& product : quantized) product.a.kind = Kind::mxfp8;
   const auto streams = [](const Product& product) { return can_stream(product.b); };
-  const Route route =
-      route_of(quantized[0], {!prefers_wide(quantized) && std::ranges::all_of(products, streams), Kernel::wide});
+  if (std::ranges::any_of(products, streams) != std::ranges::all_of(products, streams)) return std::nullopt;
+  const Route route = route_of(quantized[0], {!prefers_wide(quantized) && streams(products[0]), Kernel::wide});
   if (route.kernel == Kernel::generic) return std::nullopt;
   if (route.kernel == Kernel::wide) return converting(route, Conversion::in_ring);
   // Rounding in the loop costs in proportion to the weights. For this many it takes about as long as holding.

@@ -5,7 +5,7 @@
 
 namespace blockscale::plan {
 
-inline constexpr int kStageK = 128;  ///< A tile is summed in stages of this much K.
+inline constexpr int kStageK = 128;  ///< A tile is summed in stages of this much K, or of a multiple.
 inline constexpr int kOctet = 8;     ///< Rows of a are expanded, and multiplied, eight at a time.
 
 /// For the wide kernel, an expansion is [stage][octet][16 matrices][8 rows][8 values], padded with zeros, so that a

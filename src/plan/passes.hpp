@@ -36,7 +36,7 @@ struct Passes {
 Passes plan_passes(std::vector<Product> products, Backend backend, const Hardware& hardware,
                    const GemmOptions& options);
 
-/// The same, on sm90, for one launch that also quantizes a, which is unquantized in each product. Nothing, if that is
+/// The same, on sm90, for one pass that also quantizes a, which is unquantized in each product. Nothing, if that is
 /// not possible.
 std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const Input& input, Format format, Rule rule,
                                            const GemmOptions& options);

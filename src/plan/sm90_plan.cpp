@@ -152,7 +152,7 @@ SharedLayout lay_out(Scheme scheme, int tokens, int reserved) {
     ++slots;
     if (slots > most || layout.bytes(traits) > kSharedBytes - reserved) --slots;
   };
-  // A slot of weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
+  // A slot of decoded weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
   for (int i = 0; i < most; ++i) {
     grow(layout.weight_slots);
     grow(layout.token_slots);

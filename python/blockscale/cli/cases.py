@@ -19,10 +19,6 @@ class Case:
     def operations(self) -> int:
         return 2 * sum(self.ms) * self.n * self.k
 
-    @property
-    def weights(self) -> int:
-        return len(self.ms) * self.n * self.k
-
 
 GPUMODE = (
     Case("G1", (80, 176, 128, 72, 64, 248, 96, 160), 4096, 7168),

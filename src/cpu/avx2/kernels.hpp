@@ -10,7 +10,7 @@ inline constexpr int kPanel = 16;
 
 /// The largest tiles that the kernels take.
 inline constexpr TileSize kBlockedTile{252, 512};
-inline constexpr TileSize kStreamingTile{8, kBlockedTile.columns};
+inline constexpr int kStreamingRows = 8;
 
 /// Not a power of two, so that the rows of sums fall in different cache sets.
 inline constexpr int kSumStride = kBlockedTile.columns + kPanel;

@@ -32,7 +32,7 @@ constexpr auto sweeps_by_rows(std::integer_sequence<int, Index...> /*rows_less_o
 void add_streaming(const Tile& tile, float* sums) {
   const Product& product = tile.product;
   const auto sweep_columns = with_reader(product.b, [&]<class Row>(std::type_identity<Row>) {
-    return sweeps_by_rows<Row>(std::make_integer_sequence<int, kStreamingTile.rows>{})[tile.rows - 1];
+    return sweeps_by_rows<Row>(std::make_integer_sequence<int, kStreamingRows>{})[tile.rows - 1];
   });
   const int depth = streaming_depth(tile.rows);
   alignas(64) std::array<float, kHeldValues> values;

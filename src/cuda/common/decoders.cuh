@@ -2,7 +2,7 @@
 //
 // A decoder works on a run: 32 adjacent codes of one row. It yields each eight of them as four pairs, of elements
 // (0, 4), (2, 6), (1, 5) and (3, 7). That order takes the fewest instructions, and a sum does not mind it so long as
-// both operands have it.
+// both operands have it. Some can also keep the order of K.
 //
 // Most place a code's bits at the bottom of the wider type's exponent, which gives its value times a fixed power of
 // two, subnormals included. Multiplications then undo that power and apply the scale.

@@ -125,7 +125,7 @@ __device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
-/// Orders this thread's ordinary stores to shared memory before the tensor cores' and the copy engine's accesses.
+/// Orders this thread's loads and stores of shared memory before the tensor cores' and the copy engine's accesses.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Barriers in shared memory.

@@ -83,7 +83,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   if (exchanged && group.code_transport == Transport::async) group.code_transport = Transport::bytes;
 }
 
-/// The kernels that read an expansion take only the first part of the arguments.
+/// The kernels that have no maps of tokens take only the first part of the arguments.
 void run(const InPlaceParams& params, const plan::Route& route, cudaStream_t stream) {
   const bool converts = route.conversion == plan::Conversion::in_ring;
   const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
