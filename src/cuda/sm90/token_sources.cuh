@@ -47,7 +47,7 @@ class QuantizedRuns {
   }
 
  private:
-  Decoder decoder_;
+  const Decoder& decoder_;
   const std::uint8_t* codes_;
   RunScales scales_;
   int cols_;
