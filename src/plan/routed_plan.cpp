@@ -38,9 +38,8 @@ RoutedPlan plan_routed(const RoutedProduct& routed, Backend backend, const GemmO
     refuse("a has ", rows, " rows in all, with each expert's rounded up to ", kOctet, "; expected at most ",
            kMaxExtent);
   }
-  if (plan.route.expands) plan.workspace_bytes = expanded_bytes(plan.expansion(), plan.route) + kWorkspaceAlignment;
-  if (spares_expansion(plan.route))
-    plan.workspace_bytes = value_bytes(plan.expansion(), plan.route) + kWorkspaceAlignment;
+  if (plan.route.expands || spares_expansion(plan.route))
+    plan.workspace_bytes = expanded_bytes(plan.expansion(), expanding(plan.route)) + kWorkspaceAlignment;
   return plan;
 }
 

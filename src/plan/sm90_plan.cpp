@@ -34,8 +34,10 @@ Tiling cut(const SchemeTraits& traits, const Problem& problem, int widest) {
   return {tokens, ceil_div(problem.m, tokens), ceil_div(problem.n, kTileRows), problem.stages, 0, {}, false};
 }
 
-/// Takes one way of cutting every group into the plan, if it is quicker. The model leaves out the memory traffic that
-/// smaller tiles add, so it must win clearly.
+/// The model leaves out the memory traffic that smaller tiles add, so another way must win clearly.
+std::int64_t cycles_to_beat(const Plan& plan) { return plan.cycles - plan.cycles / 32; }
+
+/// Takes one way of cutting every group into the plan, if it is quicker.
 void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, std::int64_t reading,
               const Hardware& hardware, Plan& plan) {
   const int clusters = cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster];
@@ -56,7 +58,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
     const std::int64_t dearest = std::ranges::max(workloads, {}, &Workload::cost).cost;
     for (Workload& workload : workloads) workload.cost = dearest;  // so that no cluster is given two tiles
   }
-  const std::int64_t to_beat = plan.cycles - plan.cycles / 32;
+  const std::int64_t to_beat = cycles_to_beat(plan);
   if (least_cost(workloads, clusters) >= to_beat) return;
   Schedule schedule{};
   std::int64_t cycles = balance(workloads, clusters, schedule, to_beat);
@@ -79,11 +81,12 @@ void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std
   const int rounds = all.tiles / blocks;
   const int rest = all.tiles % blocks;
   if (rounds == 0 || rest == 0) return;
+  const std::int64_t before_last = whole_rounds_cycles(all, blocks, reading) + kStartCycles;
   for (int cluster = 2; cluster <= std::min(kMaxCluster, tiling.stages); ++cluster) {
     const std::int64_t last = std::max(tile_cycles(traits, tiling, cluster),
                                        reading / all.tiles * rest + ending_cycles(tiling.tokens, cluster));
-    const std::int64_t cycles = whole_rounds_cycles(all, blocks, reading) + kStartCycles + last;
-    if (rest > hardware.clusters[cluster] || cycles >= plan.cycles - plan.cycles / 32) continue;
+    const std::int64_t cycles = before_last + last;
+    if (rest > hardware.clusters[cluster] || cycles >= cycles_to_beat(plan)) continue;
     plan.storage[0] = {Schedule::of_tiles(0, blocks, rounds), {tiling}, {}, 1};
     plan.storage[1] = {Schedule::of_tiles(rounds * blocks, rest, 1), {tiling}, {}, cluster};
     plan.count = 2;
