@@ -87,6 +87,23 @@ def test_a_call_may_overwrite_what_the_call_before_it_wrote(gpu):
         assert_all_same(bs.grouped_gemm(*quick, out[:1], alpha=SAFE_ALPHA), expected)
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "mxfp8"])
+def test_a_call_waits_for_every_launch_of_the_one_before(gpu, kind):
+    # The first launch has one slow block, and the later ones end long before it.
+    shapes = [(4, 256, 262_144), *[(4, 32, 64)] * 39]
+    a, b = zip(*(gpu.pair((kind, "mxfp4"), shape) for shape in shapes), strict=True)
+    _, weights = gpu.pair(("bfloat16", "nvfp4"), (4, 64, 256))
+    out = gpu.check(a, b, "bfloat16")
+    expected = gpu.verify(out[0], weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out[0].fill_(torch.nan)
+        bs.grouped_gemm(a, b, out, alpha=SAFE_ALPHA, backend=gpu.backend)
+        got = bs.gemm(out[0], weights, out_dtype="float32", backend=gpu.backend)
+    for _ in range(10):
+        graph.replay()
+        assert_same_bits(got, expected)
+
+
 @pytest.mark.parametrize("make_stream", [torch.cuda.Stream, torch.cuda.default_stream])
 def test_threads_at_once_beside_other_work(gpu, make_stream):
     problems = [gpu.groups(shapes, seed) for seed, shapes in enumerate([SHAPES, SEVERAL_LAUNCHES, SHAPES[::-1]])]

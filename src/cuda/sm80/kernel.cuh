@@ -26,7 +26,7 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   stream.prefetch(tile.share.index);
   prefetch_terms(params, work, tile);
 
-  ptx::wait_for_previous_kernel();
+  if (!params.continues_pass) ptx::wait_for_previous_kernel();
   // The next experts have much to look up. Any sooner, and later calls' blocks would crowd some multiprocessors.
   if (routed) ptx::allow_next_kernel();
   const bool has_flags = work.group.token_flags != nullptr;
@@ -47,6 +47,8 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
       parts, plan::may_need_repair(S) && strained,
       [&](int token) { return has_flags && *flag_of(params, work, token) != 0; },
       [](const Matrix& a, int row, int col) { return a.value(row, col); });
+  // Whoever waits for this launch must thereby have waited for the earlier ones.
+  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
 }
 
 template <Scheme S>

@@ -78,6 +78,7 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
     Params params;
     params.block_ends.fill(~0U);
     params.quantizes = quantizing.has_value();
+    params.continues_pass = launched.data() != products.data();
     if (quantizing) params.quantizing = *quantizing;
     std::uint32_t blocks = 0;
     for (std::size_t g = 0; g < launched.size(); ++g) {

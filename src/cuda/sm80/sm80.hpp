@@ -30,6 +30,9 @@ struct Params {
   std::array<std::uint32_t, plan::kMaxGroups> block_ends;
   int cluster_shift = 0;  ///< Likewise, of the blocks that hold a tile's tokens between them.
   bool quantizes = false;
+  /// An earlier launch has waited for the stream's work, so this one need not wait for that launch. The forms
+  /// that convert do all the same.
+  bool continues_pass = false;
   std::int64_t token_step = 0;        ///< From one expert's tokens to the next one's.
   Experts experts = Experts::none();  ///< If there are any, they share the first group, whose order has their bands.
   std::int32_t expanded_rows_apart = 0;
