@@ -20,8 +20,8 @@ void store_as(const Tile& tile, const float* sums, int stride) {
       runs[c / kRunLength][c % kRunLength] = epilogue.finish<Out>(sums[places.row_of_b(c)], columns[c], row);
     }
     with_run_store<Out>(epilogue, [&](auto store) {
-      for (std::int64_t i = 0; i < std::ssize(runs); ++i) {
-        store({runs[i], m, tile.first_column + i * kRunLength},
+      for (std::uint32_t i = 0; i < runs.size(); ++i) {
+        store({runs[i], static_cast<std::uint32_t>(m), static_cast<std::uint32_t>(tile.first_column) + i * kRunLength},
               [&](float amax) { return larger_magnitude(amax, run_amax<Out>(runs[i ^ 1])); });
       }
     });

@@ -122,6 +122,30 @@ BLOCKSCALE_INLINE RunCodes without_negative_zeros(RunCodes codes) {
   return codes;
 }
 
+/// On a GPU that is quicker than to keep them, since each value can carry its sign through the rounding of encode_word.
+BLOCKSCALE_INLINE RunCodes encode_e2m1_run_without_negative_zeros(RunValues x) {
+#if __CUDA_ARCH__ >= 890
+  for (float& value : x) {
+    float anchor = 0;
+    asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(E2M1::largest()));
+    asm("max.xorsign.abs.f32 %0, %1, %2;" : "=f"(anchor) : "f"(value), "f"(1.5F));
+    value = fmaf(anchor, 0x1p22F, -fmaf(anchor, 0x1p22F, -value)) * 0x1p-6F;  // the bottom of E4M3's range
+  }
+  const auto merge = [](std::uint32_t mask, std::uint32_t in, std::uint32_t out) {
+    return (in & mask) | (out & ~mask);
+  };
+  const auto word = [&](int first) {
+    const auto bytes = [&](int i) { return encode_word<E4M3>(std::array{x[i], x[i + 2], x[i + 4], x[i + 6]}.data()); };
+    const std::uint32_t even = bytes(first);
+    const std::uint32_t odd = bytes(first + 1);
+    return merge(0xF0F0F0F0, merge(0x80808080, odd, odd << 2), merge(0x08080808, even >> 4, even >> 2));
+  };
+  return {word(0), word(kRunLength / 2)};
+#else
+  return without_negative_zeros<E2M1>(encode_run<E2M1>(x));
+#endif
+}
+
 using PackedFp6 = std::array<std::uint32_t, 3>;
 
 BLOCKSCALE_INLINE PackedFp6 pack_fp6(RunCodes codes) {

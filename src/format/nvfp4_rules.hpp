@@ -23,14 +23,13 @@ class Nvfp4Rules {
       : global_(Fixed == Rule::b12x ? global.inverse : global.stored), reciprocal_(1.0F / global_) {}
 
   [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(RunValues x, float amax) const {
-    if (std::isnan(amax)) return {{}, E4M3::kSign - 1};
     const auto [byte, scale] = round_to_e4m3(ideal_scale(amax));
-    if (Fixed == Rule::b12x && scale == 0) return {{}, byte};
     x = Fixed == Rule::modelopt
             ? divide_run(x, scale * global_, amax)
             : multiply_run(x, Fixed == Rule::b12x ? 1.0F / (scale * reciprocal_) : reciprocal_ / scale);
-    const RunCodes codes = encode_run<E2M1>(x);
-    return {Fixed == Rule::b12x ? without_negative_zeros<E2M1>(codes) : codes, byte};
+    const RunCodes codes = Fixed == Rule::b12x ? encode_e2m1_run_without_negative_zeros(x) : encode_run<E2M1>(x);
+    if (std::isnan(amax)) return {{}, E4M3::kSign - 1};  // tested last, so that a GPU needs no branch
+    return {Fixed == Rule::b12x && scale == 0 ? RunCodes{} : codes, byte};
   }
 
  private:

@@ -34,26 +34,27 @@ struct Requantizer {
   }
 
   [[nodiscard]] BLOCKSCALE_INLINE GlobalScale global_scale(std::int64_t m) const {
-    return inverse ? GlobalScale::from_inverse(given[m]) : GlobalScale::from_stored(given[m]);
+    return inverse ? GlobalScale::from_inverse(given.factor(m)) : GlobalScale::from_stored(given.factor(m));
   }
 
   /// Writes the run from column n of row m, whose codes start at `codes`.
   template <Format Known>
-  BLOCKSCALE_INLINE void store(std::uint8_t* codes, std::int64_t m, std::int64_t n, const QuantizedRun& run) const {
+  BLOCKSCALE_INLINE void store(std::uint8_t* codes, std::uint32_t m, std::uint32_t n, const QuantizedRun& run) const {
     constexpr FormatSizes kSizes = sizes_of(Known);
-    const auto col = static_cast<std::uint32_t>(first_col + n);
+    const std::uint32_t col = first_col + n;
     store_codes(codes + col / (8 / kSizes.bits), run.codes, kSizes.bits);
-    if (col % kSizes.block == 0) *scale_at(m, col / kSizes.block) = static_cast<std::uint8_t>(run.scale);
+    if (kSizes.block == kRunLength || col % kSizes.block == 0)
+      *scale_at(m, col / kSizes.block) = static_cast<std::uint8_t>(run.scale);
   }
 
   void skip_rows(std::int64_t rows) {
-    scales = scale_at(rows, 0);
+    scales = scale_at(static_cast<std::uint32_t>(rows), 0);
     given.skip(rows);
     if (stored != nullptr) stored += rows * stored_stride;
   }
 
  private:
-  [[nodiscard]] BLOCKSCALE_INLINE std::uint8_t* scale_at(std::int64_t row, std::uint32_t block) const {
+  [[nodiscard]] BLOCKSCALE_INLINE std::uint8_t* scale_at(std::uint32_t row, std::uint32_t block) const {
     if (!interleaved) return scales + row * scale_stride + block;
     return scales + Interleaved::offset<std::uint64_t>(row, block, scale_stride);
   }

@@ -9,8 +9,8 @@ namespace blockscale {
 template <class Out>
 struct FinishedRun {
   RunBits<Out> bits;
-  std::int64_t m;
-  std::int64_t n;
+  std::uint32_t m;
+  std::uint32_t n;
   bool present = true;  ///< On a GPU, lanes that have none still take part.
 };
 
@@ -47,8 +47,11 @@ class QuantizedStore {
     if constexpr (!kHasGlobalScale) amax = block_amax(amax);
     if (!run.present) return;
     if constexpr (kHasGlobalScale) {
-      if (to.given.stride != 0) rules_ = Rules(to.rule, global_ = to.global_scale(run.m));
-      if (run.n == 0) to.stored[run.m * to.stored_stride] = global_.stored;  // rows that share it write the same
+      if (to.given.stride != 0 || run.n == 0) [[unlikely]] {
+        if (to.given.stride != 0) rules_ = Rules(to.rule, global_ = to.global_scale(run.m));
+        // Rows that share it write the same.
+        if (run.n == 0) to.stored[std::int64_t{run.m} * to.stored_stride] = global_.stored;
+      }
     }
     to.store<Rules::kFormat>(static_cast<std::uint8_t*>(epilogue_.out) + run.m * epilogue_.stride, run.m, run.n,
                              rules_.quantize(widen_run<BFloat16>(run.bits), amax));

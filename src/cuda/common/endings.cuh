@@ -24,7 +24,7 @@ template <int Distance, class Loop>
 __device__ __forceinline__ void store_runs(const Epilogue& epilogue, Loop loop) {
   const auto with_type = [&]<class Out>(Out) BLOCKSCALE_INLINE_LAMBDA {
     with_run_store<Out>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
-      loop([&](const RunPairs& pairs, int m, int n, bool present) BLOCKSCALE_INLINE_LAMBDA {
+      loop([&](const RunPairs& pairs, unsigned m, unsigned n, bool present) BLOCKSCALE_INLINE_LAMBDA {
         store({bits_as<RunBits<Out>>(pairs), m, n, present},
               [](float amax) { return larger_magnitude(amax, __shfl_xor_sync(~0U, amax, Distance)); });
       });
