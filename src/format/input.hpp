@@ -10,6 +10,26 @@
 
 namespace blockscale {
 
+/// A run's angles in a type: a cosine for each pair, and then a sine for each.
+template <class Angle>
+using AngleBits = std::array<std::array<typename Angle::Bits, kRunLength / 2>, 2>;
+
+template <class Angle>
+BLOCKSCALE_INLINE RunValues widen_angles(const AngleBits<Angle>& bits) {
+  return widen_run<Angle>(bits_as<RunBits<Angle>>(bits));
+}
+
+BLOCKSCALE_INLINE RunValues rotated(RunValues x, const RunValues& angles) {
+  for (int i = 0; i < kRunLength / 2; ++i) {
+    const float cos = angles[i];
+    const float sin = angles[kRunLength / 2 + i];
+    const float even = x[2 * i] * cos + x[2 * i + 1] * sin;
+    x[2 * i + 1] = x[2 * i + 1] * cos - x[2 * i] * sin;
+    x[2 * i] = even;
+  }
+  return x;
+}
+
 /// InputOptions that have been checked. It serves every batch.
 struct Input {
   static constexpr std::int32_t kWhole = 1 << 30;  ///< A span, or a head, that no row is longer than.
@@ -48,27 +68,25 @@ struct Input {
     return static_cast<int>(col - by_head.divide(col) * head_dim) - (head_dim - static_cast<int>(cache.shape.cols));
   }
 
+  /// A row's cosines and then its sines. Null if its position is outside the cache.
+  [[nodiscard]] BLOCKSCALE_INLINE const std::byte* angles_at(std::int64_t position) const {
+    if (position < 0 || position >= cache.shape.rows) return nullptr;
+    return static_cast<const std::byte*>(cache.data) + position * cache.row_stride * element_bytes(cache.dtype);
+  }
+
   /// Rotates the run that starts at a column, if it is one of those.
   [[nodiscard]] BLOCKSCALE_INLINE RunValues rotate(RunValues x, std::int64_t row, int col) const {
     const int index = rotated_index(col);
     if (index < 0) return x;
-    const std::int64_t position = index_at(positions, row);
-    if (position < 0 || position >= cache.shape.rows) {
+    const std::byte* const angles = angles_at(index_at(positions, row));
+    if (angles == nullptr) {
       x.fill(bits_as<float>(+kFloatNan));
       return x;
     }
     with_dtype(cache.dtype, [&]<class Angle>(Angle) {
-      using Angles = std::array<typename Angle::Bits, kRunLength / 2>;
-      const auto* const first = row_of<const typename Angle::Bits>(cache, position) + index / 2;
-      const auto cosines = load_item<Angles>(first);
-      const auto sines = load_item<Angles>(first + cache.shape.cols / 2);
-      for (int i = 0; i < kRunLength / 2; ++i) {
-        const float cos = Angle::widen(cosines[i]);
-        const float sin = Angle::widen(sines[i]);
-        const float even = x[2 * i] * cos + x[2 * i + 1] * sin;
-        x[2 * i + 1] = x[2 * i + 1] * cos - x[2 * i] * sin;
-        x[2 * i] = even;
-      }
+      using Half = std::array<typename Angle::Bits, kRunLength / 2>;
+      const auto* const first = reinterpret_cast<const Angle::Bits*>(angles) + index / 2;
+      x = rotated(x, widen_angles<Angle>({load_item<Half>(first), load_item<Half>(first + cache.shape.cols / 2)}));
     });
     return x;
   }

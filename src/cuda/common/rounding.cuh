@@ -11,13 +11,12 @@ namespace blockscale::cuda {
 /// Rounds to BF16 towards zero, and sets the last bit if that loses any. The largest magnitude then gives the same
 /// scale as before, and a second rounding, to E4M3's four bits, the same result as one.
 __device__ __forceinline__ RunPairs round_to_odd(const RunValues& values) {
-  const auto odd = [](float x) {
-    const auto bits = bits_as<std::uint32_t>(x);
-    return bits_as<float>(bits | ((bits & 0xFFFF) + 0xFFFF));
-  };
   RunPairs pairs;
 #pragma unroll
-  for (int i = 0; i < kRunLength / 2; ++i) pairs[i] = top_halves(odd(values[2 * i]), odd(values[2 * i + 1]));
+  for (int i = 0; i < kRunLength / 2; ++i) {
+    const auto [even, odd] = bits_as<uint2>(float2{values[2 * i], values[2 * i + 1]});
+    pairs[i] = ptx::permute(even, odd, 0x7632) | __vminu2(ptx::permute(even, odd, 0x5410), 0x00010001);
+  }
   return pairs;
 }
 
@@ -73,11 +72,8 @@ __device__ __forceinline__ bool quantize_run(Codes<16>& values, const Quantizing
 /// Four lanes fetch a token's angles, or each rotation would wait for the position and then for those.
 __device__ __forceinline__ void prefetch_angles(const Input& input, int row, unsigned quarter) {
   if (input.cache.shape.cols == 0) return;
-  const std::int64_t position = index_at(input.positions, row);
-  if (position < 0 || position >= input.cache.shape.rows) return;
-  const int bytes = element_bytes(input.cache.dtype);
-  const auto* const angles =
-      static_cast<const std::byte*>(input.cache.data) + position * input.cache.row_stride * bytes;
+  const std::byte* const angles = input.angles_at(index_at(input.positions, row));
+  const int bytes = angles == nullptr ? 0 : element_bytes(input.cache.dtype);
 #pragma unroll 1
   for (unsigned at = quarter * 32; at < input.cache.shape.cols * bytes; at += 128) ptx::prefetch_near(angles + at);
 }
