@@ -1,13 +1,16 @@
 """Up to 16 tokens that a GPU's blocks decode or quantize themselves, alone or as a cluster."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
 import blockscale as bs
 from blockscale._reference import error_ratio
 from kinds import KINDS
 from quantizing import assert_same_qtensor, fused, in_spans, random_rope, rotated, spread_values
-from support import LAYOUTS, assert_same_bits
+from support import DTYPES, LAYOUTS, assert_same_bits
 
 SHAPES = {
     "alone": (3, 70, 1184),
@@ -16,6 +19,7 @@ SHAPES = {
     "stretches": (5, 40, 33_056),
     "one_stage": (9, 70, 96),
     "cut": (16, 290, 8352),
+    "long": (16, 40, 33_056),
 }
 """(M, N, K). The first four are the narrow kernel's ways to share out tokens, the last of them too long for a cluster
 to hold at once. The wide kernel takes the rest, and all of them if the weights are bytes."""
@@ -54,6 +58,21 @@ def test_few_tokens_in_rotated_batches(place, b_kind, few):
     assert error_ratio(c, bs.quantize(rotated(place, x, rope), "mxfp8"), b) <= 1
     q = bs.gemm(x, b, quantize_a="mxfp8", inverse_rope=rope, out_format="mxfp8", backend=place.backend)
     assert_same_qtensor(q, bs.quantize(c.bfloat16(), "mxfp8"))
+
+
+@pytest.mark.parametrize("cache", DTYPES)
+@pytest.mark.parametrize(("rope_dim", "head_dim"), [(32, 32), (64, 96), (64, 512), (160, 192), (48, 64), (32, 48)])
+def test_rotated_tokens_give_the_bits_of_quantizing_first(place, rope_dim, head_dim, cache):
+    rng = np.random.default_rng(0)
+    # A cluster shares the first product's K. In the second, some blocks have two tiles.
+    for m, n, heads, b_kind, index in [(16, 70, 22, "mxfp4", np.int32), (3, 17_000, 2, "mxfp8", np.int64)]:
+        k = heads * head_dim
+        x, b = place.floats(spread_values(rng, m, k), "bfloat16"), place.operand(rng, b_kind, n, k)
+        rope = random_rope(place, rng, m, rope_dim, head_dim, cache, index)
+        expected = place.verify(bs.quantize(rotated(place, x, rope), "mxfp8"), b)
+        assert_same_bits(fused(place, x, b, "mxfp8", {}, inverse_rope=rope), expected)
+        unaligned = replace(rope, cos_sin_cache=torch.nn.functional.pad(rope.cos_sin_cache, (1, 0))[:, 1:])
+        assert_same_bits(fused(place, x, b, "mxfp8", {}, inverse_rope=unaligned), expected)
 
 
 @pytest.mark.parametrize("m", [5, 16])

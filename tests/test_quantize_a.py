@@ -167,11 +167,12 @@ def test_gemm_rotates(target, recipe, m):
 def test_a_position_outside_the_cache_gives_nan(target, quantize_a, m):
     rng = np.random.default_rng(0)
     x, b = target.operand(rng, "bfloat16", m, 128), target.operand(rng, "mxfp8", 24, 128)
-    for index, outside in [
-        (np.int32, [-1, 50, 2**31 - 1, -(2**31)]),
-        (np.int64, [2**32, 2**32 + 3, -(2**32), 2**63 - 1]),
+    for index, cache, outside in [
+        (np.int32, "bfloat16", [-1, 50, 2**31 - 1, -(2**31)]),
+        (np.int64, "float32", [2**32, 2**32 + 3, -(2**32), 2**63 - 1]),
+        (np.int64, "float16", [-1, 50, 2**31, -(2**63)]),
     ]:
-        rope = random_rope(target, rng, m, 32, 64, index=index)
+        rope = random_rope(target, rng, m, 32, 64, cache, index)
         rope.positions[0] = 49
         inside = target.product(x, b, quantize_a=quantize_a, inverse_rope=rope)
         rope.positions[1:5] = target.put(np.array(outside, index))

@@ -51,7 +51,9 @@ def test_the_routes_reach_the_kernels_they_are_named_for(gpu):
             assert all("native kernel" in plan for plan in plans.values())
             assert "K cut" in plans["cut"]
             continue
-        assert all("narrow kernel" in plans[name] or "into the ring" in plans[name] for name in ("narrow8", "narrow16"))
+        assert "narrow kernel" in plans["narrow8"]
+        converts = gpu.backend == "sm90" and kinds == ("nvfp4", "nvfp4")
+        assert ("into the ring" if converts else "narrow kernel") in plans["narrow16"]
         if gpu.backend == "sm90":
             assert all("wide kernel" in plans[name] for name in ("wide", "cut"))
             assert "K cut" in plans["cut"]

@@ -54,7 +54,7 @@ Plan with_ring(Native native, int tokens) {
 
 std::optional<Mma> mma_for(const Product& product, const Experts& experts, Backend backend) {
   const std::optional<Mma> mma = mma_of(product.a.kind, product.b.kind, backend);
-  if (!mma || product.a.tiled) return std::nullopt;
+  if (!mma) return std::nullopt;
   const bool loads = can_load(product.a, experts.count, experts.a.codes, {backend, *mma}) &&
                      can_load(product.b, experts.count, experts.b.codes, {backend, *mma});
   return loads ? mma : std::nullopt;

@@ -93,7 +93,7 @@ constexpr std::int64_t part_bytes(const Product& product, int parts) {
 /// For at most kMaxGroups products, like parts_of.
 Plan make_plan(std::span<const Product> products, Native native, const Hardware& hardware, const GemmOptions& options);
 
-/// `hint` is an upper bound on a tile's tokens, or 0.
+/// `hint` bounds a tile's tokens, once rounded up to a width that the kernel has. It may be 0.
 Plan make_plan(const RoutedProduct& routed, Native native, int expected_rows, int hint, const Hardware& hardware);
 
 std::string describe(const Plan& plan, std::span<const Product> products);

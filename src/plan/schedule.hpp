@@ -52,8 +52,12 @@ struct Schedule {
   std::array<Run, kMaxRuns> runs;
 
   /// Rounds of the first group, for a kernel that knows their tiles and where they end.
-  static Schedule of_rounds(int blocks, std::int32_t rounds = std::numeric_limits<std::int32_t>::max()) {
-    return {blocks < kMaxBlocks ? blocks : kMaxBlocks, 1, {}, {{{0, 0, 0, 1}}}, {{{0, 0, rounds}}}};
+  static Schedule of_rounds(int blocks) {
+    return {blocks < kMaxBlocks ? blocks : kMaxBlocks,
+            1,
+            {},
+            {{{0, 0, 0, 1}}},
+            {{{0, 0, std::numeric_limits<std::int32_t>::max()}}}};
   }
 
   /// One team, for whole rounds of the first group's tiles. It has at most kMaxBlocks.
@@ -66,10 +70,12 @@ struct Schedule {
 class TileWalk {
  public:
   /// It reads nothing yet.
-  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block) : schedule_(schedule), block_(block) {}
+  BLOCKSCALE_INLINE TileWalk(const Schedule& schedule, int block, int round = 0)
+      : schedule_(schedule), block_(block), round_(round) {}
 
-  /// For a kernel that has a schedule of its own.
+  // For a kernel that has a schedule of its own, and may start at any round.
   [[nodiscard]] BLOCKSCALE_INLINE int round() const { return round_; }
+  BLOCKSCALE_INLINE int next_round() { return ++round_; }
 
   [[nodiscard]] BLOCKSCALE_INLINE int group() const { return run().group; }
 
@@ -95,7 +101,7 @@ class TileWalk {
   const Schedule& schedule_;
   int block_;
   int runs_done_ = 0;
-  int round_ = 0;
+  int round_;
 };
 
 /// A group's tiles, all of one cost.

@@ -5,6 +5,8 @@
 #include <sstream>
 #include <vector>
 
+#include "plan/tma.hpp"
+
 namespace blockscale::plan::sm90 {
 namespace {
 
@@ -87,11 +89,22 @@ void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std
                                        reading / all.tiles * rest + ending_cycles(tiling.tokens, cluster));
     const std::int64_t cycles = before_last + last;
     if (rest > hardware.clusters[cluster] || cycles >= cycles_to_beat(plan)) continue;
-    plan.storage[0] = {Schedule::of_tiles(0, blocks, rounds), {tiling}, {}, 1};
-    plan.storage[1] = {Schedule::of_tiles(rounds * blocks, rest, 1), {tiling}, {}, cluster};
+    plan.storage[0] = {Schedule::of_tiles(0, blocks, rounds), {tiling}, {}, 1, false};
+    plan.storage[1] = {Schedule::of_tiles(rounds * blocks, rest, 1), {tiling}, {}, cluster, false};
     plan.count = 2;
     plan.cycles = cycles;
   }
+}
+
+/// A buffer hides the store of each tile but a block's last. It may take a slot from the ring, which slows each stage.
+bool gains_by_buffer(std::span<const Problem> problems, const Schedule& schedule) {
+  constexpr int kMostStages = 48;
+  const auto has_several = [&](const Schedule::Team& team) {
+    return team.end_run - team.first_run > 1 || schedule.runs[team.first_run].rounds > 1;
+  };
+  const auto suits = [](const Problem& problem) { return problem.suits_buffer && problem.stages <= kMostStages; };
+  return std::ranges::all_of(problems, suits) &&
+         std::ranges::any_of(std::span(schedule.teams).first(schedule.team_count), has_several);
 }
 
 /// Cuts K among a cluster, puts the tiles in order, and writes out each block's first.
@@ -106,12 +119,13 @@ void complete(std::span<const Problem> problems, Scheme scheme, Launch& launch) 
     tiling.order =
         tiling.bands_first ? TileOrder::of(tiling.bands, tiling.strips) : TileOrder::of(tiling.strips, tiling.bands);
   }
+  launch.buffers_results = gains_by_buffer(problems, launch.schedule);
   for (const Schedule::Team& team : std::span(launch.schedule.teams).first(launch.schedule.team_count)) {
     int tokens = 0;
     for (int r = team.first_run; r < team.end_run; ++r) {
       tokens = std::max(tokens, launch.tilings[launch.schedule.runs[r].group].tokens);
     }
-    const SharedLayout layout = lay_out(scheme, tokens);
+    const SharedLayout layout = lay_out(scheme, tokens, launch.buffers_results ? buffer_bytes(tokens) : 0);
     for (int block = team.first_block; block < team.first_block + team.blocks; ++block) {
       TileWalk walk(launch.schedule, block);
       const int group = walk.group();
@@ -235,6 +249,12 @@ bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme or
   return saved > 0;
 }
 
+bool suits_buffer(const Product& product) {
+  const Epilogue& epilogue = product.epilogue;
+  return epilogue.ending == Ending::plain && epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr &&
+         suits_tma(results_of(product));
+}
+
 std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products) {
   const bool exchanged = is_fp8_pair(scheme);
   std::ostringstream text;
@@ -244,6 +264,7 @@ std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> p
          << " blocks";
     if (is_first) text << ", about " << plan.cycles << " cycles";
     if (launch.cluster > 1) text << ", with K cut in " << launch.cluster;
+    if (launch.buffers_results) text << ", with a buffer for results";
   }
   text << '\n';
   for (std::size_t g = 0; g < products.size(); ++g) {

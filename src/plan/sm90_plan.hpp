@@ -95,6 +95,7 @@ struct Problem {
   std::int32_t m;
   std::int32_t n;
   std::int32_t stages;
+  bool suits_buffer = false;
 
   bool operator==(const Problem&) const = default;
 };
@@ -115,7 +116,8 @@ struct Tiling {
 };
 
 /// A team's shared memory, sized for the widest of its tiles: a ring of tokens, a ring of weights, and at the very end
-/// the epilogue's terms and the barriers. With one ring, each slot of weights is followed by its tokens.
+/// the epilogue's terms and the barriers. With one ring, each slot of weights is followed by its tokens, and the ring
+/// by any buffer for results.
 struct SharedLayout {
   std::uint8_t octets;
   std::uint8_t token_slots;
@@ -138,10 +140,13 @@ struct SharedLayout {
   }
 };
 
-/// For tiles of up to this many tokens, in all shared memory but what is `reserved`.
-SharedLayout lay_out(Scheme scheme, int tokens, int reserved = 0);
+/// For the 16-bit results of a tile.
+constexpr int buffer_bytes(int tokens) { return 2 * kTileRows * tokens; }
 
-/// Where a tile is. It has no rows if it is past the last.
+/// For tiles of up to this many tokens, in all shared memory but what is `reserved`.
+SharedLayout lay_out(Scheme scheme, int tokens, int reserved);
+
+/// Where a tile is.
 struct Place {
   int group;
   int expert;
@@ -194,6 +199,7 @@ struct Launch {
   std::array<Tiling, kMaxGroups> tilings;
   Openings openings;
   std::int32_t cluster;  ///< The blocks that share a tile, each summing a part of K.
+  bool buffers_results;  ///< Shared memory has room for a tile's, after the ring.
 };
 
 /// If the tiles of a lone product would leave most blocks idle in their last round, a second launch has those.
@@ -215,6 +221,9 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
 /// Whether an ordered scheme's slower decoding costs these products less than an expansion does.
 bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme ordered, const Hardware& hardware);
 
+/// Whether the results of an FP8 pair can go through a buffer in shared memory, and on from there by TMA.
+bool suits_buffer(const Product& product);
+
 /// Calls visit(products, plan) for each share of a pass.
 template <class Visit>
 void for_each_plan(std::span<const Product> products, const Route& route, const Hardware& hardware,
@@ -223,8 +232,8 @@ void for_each_plan(std::span<const Product> products, const Route& route, const 
     std::array<Problem, kMaxGroups> problems{};
     std::ranges::transform(launched, problems.begin(), [&](const Product& product) {
       const int stages = stages_of(route, product.a.cols);
-      if (is_fp8_pair(route.scheme)) return Problem{product.b.rows, product.a.rows, stages};
-      return Problem{product.a.rows, product.b.rows, stages};
+      if (!is_fp8_pair(route.scheme)) return Problem{product.a.rows, product.b.rows, stages};
+      return Problem{product.b.rows, product.a.rows, stages, suits_buffer(product)};
     });
     visit(launched, cached_plan({problems.data(), launched.size()}, route.scheme, hardware, options));
   });

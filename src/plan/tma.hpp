@@ -1,4 +1,4 @@
-// An operand's codes as TMA sees them.
+// An operand's codes, and a product's results, as TMA sees them.
 #pragma once
 
 #include "plan/expansion.hpp"
@@ -28,7 +28,14 @@ inline ByteMatrices codes_of(const Matrix& x, std::int64_t count, std::int64_t s
   return {x.codes, {row_bytes, rows}, row_bytes, count, step};
 }
 
-/// Whether TMA can read them, when each row must start at a multiple of `alignment`.
+/// For a plain ending.
+inline ByteMatrices results_of(const Product& product) {
+  const auto& [a, b, epilogue] = product;
+  const std::int64_t bytes = element_bytes(epilogue.dtype);
+  return {epilogue.out, {bytes * b.rows, a.rows}, bytes * epilogue.stride, 1, 0};
+}
+
+/// Whether TMA can copy them, when each row must start at a multiple of `alignment`.
 inline bool suits_tma(const ByteMatrices& matrices, int alignment = 16) {
   const auto& [base, size, row_stride, count, step] = matrices;
   const auto suits = [&](std::int64_t items, std::int64_t stride) {

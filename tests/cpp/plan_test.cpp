@@ -87,6 +87,8 @@ void visit(const sm90::Launch& launch, std::span<const Problem> problems, Scheme
   for (int block = 0; block < launch.schedule.block_count; ++block) {
     const sm90::SharedLayout& layout = launch.openings[block].layout;
     ASSERT_NO_FATAL_FAILURE(expect_sound(layout, traits, launch.cluster));
+    const int buffer = launch.buffers_results ? sm90::buffer_bytes(layout.octets * kOctet) : 0;
+    ASSERT_LE(layout.bytes(traits) + buffer, sm90::kSharedBytes);
     TileWalk walk(launch.schedule, block);
     int tiles = 0;
     do {
@@ -115,10 +117,12 @@ TEST(Plan, CoversEveryTileOnceOnAnyGpu) {
   Sizes sizes;
   std::set<int> clusters;
   int with_two_launches = 0;
+  int with_buffers = 0;
   for (int i = 0; i < 3000; ++i) {
-    const std::vector<Problem> problems = sizes.problems();
+    std::vector<Problem> problems = sizes.problems();
     const Hardware hardware = gpu(std::array{kH100, 114, 16, 1, 300, kH100, 78}[i % 7]);
     const auto scheme = static_cast<Scheme>(i / 7 % kSchemes);
+    for (Problem& problem : problems) problem.suits_buffer = is_fp8_pair(scheme);
     const GemmOptions options{.tile = i % 3 == 0 ? TileHint{i % 2 * 256, sizes.up_to(300)} : TileHint{},
                               .expected_m = i % 5 == 0 ? sizes.up_to(9000) : 0};
     SCOPED_TRACE(i);
@@ -126,8 +130,10 @@ TEST(Plan, CoversEveryTileOnceOnAnyGpu) {
     ASSERT_NO_FATAL_FAILURE(expect_sound(plan, problems, scheme, hardware));
     clusters.insert(plan.launches().front().cluster);
     with_two_launches += plan.count == 2 ? 1 : 0;
+    with_buffers += plan.launches().front().buffers_results ? 1 : 0;
   }
   EXPECT_GT(with_two_launches, 5);
+  EXPECT_GT(with_buffers, 5);
   EXPECT_EQ(std::ssize(clusters), kMaxCluster);
 }
 
@@ -180,7 +186,7 @@ TEST(Plan, ConvertersKeepTheirSlotsFromLapToLap) {
   for (int i = 0; i < kSchemes; ++i) {
     const auto scheme = static_cast<Scheme>(i);
     const int tokens = round_up(kNarrowTokens, sm90::traits_of(scheme).width_step);
-    EXPECT_TRUE(!can_convert_in_ring(scheme) || sm90::lay_out(scheme, tokens).token_slots % 2 == 0);
+    EXPECT_TRUE(!can_convert_in_ring(scheme) || sm90::lay_out(scheme, tokens, 0).token_slots % 2 == 0);
   }
 }
 
@@ -213,7 +219,11 @@ TEST(Plan, FewTokensOfSixteenBitsNeedNoExpansion) {
   for (int b = 0; b <= static_cast<int>(Kind::fp8_block); ++b) {
     for (const Kind a : {Kind::bfloat16, Kind::float16}) {
       const Passes passes = plan_passes({product(a, static_cast<Kind>(b), 16, 4096, 2880)}, Backend::sm90, gpu(), {});
-      EXPECT_FALSE(passes.passes.at(0).route.expands);
+      const Route& route = passes.passes.at(0).route;
+      const bool is_wide = a == Kind::bfloat16 && (Kind(b) == Kind::mxfp8 || Kind(b) == Kind::fp8);
+      EXPECT_EQ(route.kernel, is_wide ? Kernel::wide : Kernel::narrow);
+      EXPECT_EQ(route.conversion, is_wide ? Conversion::in_ring : Conversion::none);
+      EXPECT_FALSE(route.expands);
       EXPECT_EQ(passes.workspace_bytes, 0U);
     }
   }
@@ -371,7 +381,7 @@ void expect_sound(Rows rows, const sm90::Cut& cut, Scheme scheme) {
   const unsigned copied = rows.first + rows.count - sm90::first_copied_row(scheme, rows.first);
   ASSERT_LT((pieces.count - 1) * pieces.rows, copied);
   ASSERT_GE(pieces.count * pieces.rows, copied);
-  const unsigned width = is_fp8_pair(scheme) ? cut.b_rows : pieces.rows;
+  const unsigned width = is_fp8_pair(scheme) ? cut.b.rows : pieces.rows;
   ASSERT_EQ(width % traits.width_step, 0U);
   ASSERT_LE(static_cast<int>(width), traits.widest);
 }
@@ -391,11 +401,12 @@ TEST(Plan, ADealGivesEachTileToOneBlock) {
       const sm90::Deal deal{tiles / blocks, tiles % blocks};
       std::vector<int> visits(tiles);
       for (unsigned block = 0; block < blocks; ++block) {
-        for (unsigned round = 0; deal.tile(round, block, blocks) != sm90::Deal::kNone; ++round) {
+        for (unsigned round = 0; round < deal.rounds_of(block); ++round) {
           ++visits.at(deal.tile(round, block, blocks));
         }
       }
       ASSERT_EQ(visits, std::vector(tiles, 1));
+      ASSERT_EQ(deal.rounds_of(0) == 0, tiles == 0);  // the block that starts first is never idle
     }
   }
 }
@@ -407,8 +418,8 @@ TEST(Plan, EveryCutOfAnExpertCoversItsRows) {
     const RoutedProduct routed{product(Kind::bfloat16, Kind::nvfp4, 1, sizes.up_to(20000), 128), Experts::none()};
     const sm90::Cuts cuts =
         sm90::cuts_of({routed, {Kernel::wide, scheme, false, false}, 1, i % 5 == 0 ? sizes.up_to(300) : 0, 0}, 132);
-    for (const sm90::Cut& cut : cuts.cuts) {
-      ASSERT_NO_FATAL_FAILURE(expect_sound({sizes.up_to(100), sizes.up_to(5000)}, cut, scheme)) << i;
+    for (unsigned cut = 0; cut < sm90::kCutSizes.size(); ++cut) {
+      ASSERT_NO_FATAL_FAILURE(expect_sound({sizes.up_to(100), sizes.up_to(5000)}, cuts.at(cut, scheme), scheme)) << i;
     }
     for (const sm90::SharedLayout& layout : cuts.layouts) {
       ASSERT_LE(layout.bytes(sm90::traits_of(scheme)) + sm90::kExpertTableBytes, sm90::kSharedBytes);

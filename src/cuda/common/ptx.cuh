@@ -116,13 +116,19 @@ __device__ __forceinline__ void store_shared(Shared to, std::uint32_t v) {
   asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(v), "n"(8 * Bytes) : "memory");
 }
 
-/// A word that another warp polls.
 __device__ __forceinline__ void store_shared_volatile(Shared to, std::uint32_t v) {
   asm volatile("st.volatile.shared.u32 [%0], %1;" ::"r"(to), "r"(v) : "memory");
 }
 
 __device__ __forceinline__ void store_shared_16(Shared to, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
+/// Four 8x8 matrices of 16-bit values, as the tensor cores spread them over a warp. Lane l gives the place of row l.
+__device__ __forceinline__ void store_matrices(Shared row, uint4 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
 }
 
 /// Orders this thread's loads and stores of shared memory before the tensor cores' and the copy engine's accesses.
@@ -294,11 +300,26 @@ __device__ __forceinline__ void tma_copy_box(Shared to, const CUtensorMap& map, 
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+// Asynchronous copies from shared to global memory.
+
+__device__ __forceinline__ void tma_store_box(const CUtensorMap& map, int3 at, Shared from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(from)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until the copies that this thread has committed have read their sources.
+__device__ __forceinline__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Requests to the caches.
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),

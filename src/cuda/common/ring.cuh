@@ -35,6 +35,7 @@ class RingOf {
   [[nodiscard]] __device__ ptx::Shared slot() const { return data_ + index_ * slot_bytes_; }
   [[nodiscard]] __device__ ptx::Shared filled() const { return barriers_ + index_ * kBarrierBytesPerSlot; }
   [[nodiscard]] __device__ ptx::Shared released() const { return filled() + 8; }
+  [[nodiscard]] __device__ ptx::Shared end() const { return data_ + slots_ * slot_bytes_; }
   [[nodiscard]] __device__ int index() const { return index_; }
 
   /// The same ring, seen from further into each slot.

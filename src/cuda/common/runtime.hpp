@@ -57,7 +57,7 @@ int resident_clusters(const void* kernel, const LaunchSize& size);
 /// kernel has ended.
 void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
 
-/// What one copy by TMA leaves in shared memory.
+/// What one copy by TMA moves to or from shared memory.
 struct Box {
   int row_bytes;
   int rows;
@@ -66,7 +66,7 @@ struct Box {
       0;  ///< 4 or 6 to pad each 16 such codes to 16 bytes, as only Blackwell can. Columns then count codes.
 };
 
-/// Describes matrices that suit TMA. What lies outside a matrix is read as zeros.
+/// Describes matrices that suit TMA. What lies outside a matrix is read as zeros, and is not written.
 void encode_tensor_map(CUtensorMap& map, const plan::ByteMatrices& matrices, const Box& box);
 
 }  // namespace blockscale::cuda

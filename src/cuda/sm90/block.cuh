@@ -9,15 +9,20 @@ template <Scheme S>
 struct Config {
   static constexpr bool kExchanged = plan::is_fp8_pair(S);
   static constexpr bool kInPlace = plan::reads_a_in_place(S);
-  using Arguments = std::conditional_t<kInPlace, InPlaceParams, Params>;
+  using Arguments = std::conditional_t<kExchanged, Fp8PairParams, std::conditional_t<kInPlace, InPlaceParams, Params>>;
   static constexpr int kDepth = traits_of(S).depth;
   static constexpr int kRowBytes = traits_of(S).row_bytes;
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;
   static_assert(kRowBytes == DecoderOf<S>::kBits * kDepth * kStageK / 8);
-  static constexpr bool kPauses = DecoderOf<S>::kBits < 8;  ///< Weights of a byte need all the time that they can get.
   static constexpr bool kBlockScales = kExchanged || plan::decodes_fp8_blocks(S);
   static_assert(kBlockScales || plan::folds_scales(S) ||
                 kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
+
+  /// The stages after which the loaders wait for Beginning, or 0. Weights of a byte need all the time that they can
+  /// get, unless converters have code to fetch meanwhile. The loops with block scales announce none.
+  static constexpr int pause(bool converts) {
+    return kBlockScales ? 0 : DecoderOf<S>::kBits < 8 ? 2 : converts ? 3 : 0;
+  }
 
   __device__ static bool has_scale_warps(const Params& params) {
     return keeps_scale_bytes(S) ? params.has_scale_warps : kScaleBytes != 0;
@@ -61,14 +66,15 @@ struct Rings {
   }
 
   /// The barriers of one warp are set up one after another, and slowly, so each warp takes one slot.
-  __device__ static void init(const Params& params, ptx::Shared start, int warp, int token_fillers) {
+  __device__ static void init(const Params& params, ptx::Shared start, int warp, bool converts) {
     static_assert(2 * kMaxSlots == kThreads / 32);
     const int weight_fillers =
         1 + (Config<S>::has_scale_warps(params) ? kScaleWarps : 0) + (traits_of(S).one_ring ? 1 : 0);
+    const int token_fillers = converts ? kConvertersASlot : 1;
     if (!ptx::elect_one()) return;
     Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? weight_fillers : token_fillers, kMultiplierWarps);
     if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
-    if (Config<S>::kPauses) Beginning::init();
+    if (Config<S>::pause(converts) != 0) Beginning::init();
     ptx::fence_barrier_init();
   }
 };

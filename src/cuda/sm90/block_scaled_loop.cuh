@@ -42,7 +42,7 @@ class BlockScaledLoop {
     wgmma::pin(part);
     tokens.wait_filled();
     multiply_stage<S, Tokens>(part, operands, describe_tokens<S>(tokens.slot()));
-    wgmma::wait<0>();
+    wgmma::wait();
     wgmma::pin(part);
     tokens.release();
     tokens.advance();

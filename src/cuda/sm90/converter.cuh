@@ -6,8 +6,6 @@
 
 namespace blockscale::cuda::sm90 {
 
-inline constexpr int kConvertersASlot = plan::kNarrowTokens / kOctet;
-
 /// A warp makes one octet of every other slot, as plan/expansion.hpp lays that out. A lane has one run of it.
 /// It waits only for those slots, since the others could go round without it.
 template <bool Fp16>
@@ -23,13 +21,18 @@ class Converter {
     const QuantizingInput& how = tile.params.quantizing;
     const auto lane = static_cast<int>(threadIdx.x % 32);
     const RunPlace place{a, min(octet_ * kOctet + lane / 4, a.rows - 1), lane % 4 * kRun};
-    if (Fp16 || !is_dense(a.kind)) {
+    const Quantizes quantizes = Fp16 ? Quantizes::nothing : tile.params.quantizes;
+    if (quantizes == Quantizes::rotated_by_float32) {
+      fill(tile, RotatedRuns<Float32>(place, how));
+    } else if (Fp16 || !is_dense(a.kind)) {
       with_token_decoder(
           a, Fp16, [&](const auto& decoder) BLOCKSCALE_INLINE_LAMBDA { fill(tile, QuantizedRuns(decoder, place)); });
-    } else if (!tile.params.quantizes) {
+    } else if (quantizes == Quantizes::nothing) {
       fill(tile, PlainRuns<false>(place, how.rule));
-    } else if (a.kind == Kind::bfloat16 && how.input.is_plain()) {
+    } else if (quantizes == Quantizes::plain) {
       fill(tile, PlainRuns<true>(place, how.rule));
+    } else if (quantizes == Quantizes::rotated_by_bfloat16) {
+      fill(tile, RotatedRuns<BFloat16>(place, how));
     } else {
       fill(tile, GeneralRuns(place, how));
     }
@@ -41,23 +44,26 @@ class Converter {
 
   /// It loads a turn ahead.
   template <class Runs>
-  __device__ __forceinline__ void fill(const Tile& tile, const Runs& runs) {
+  __device__ __forceinline__ void fill(const Tile& tile, Runs runs) {
     const int end = tile.first_stage + tile.stages;
     const int busy_end = octet_ * kOctet < tile.tokens.count ? end : 0;
     const int slots_end = end + staging_slots<false>(tile);
     int stage = tile.first_stage + lead_;
     tile.wait_for_inputs();
     auto next = runs.load(stage);
-    if constexpr (requires { runs.prefetch(); }) runs.prefetch();
+    if constexpr (requires { runs.begin(stage); }) runs.begin(stage);
 #pragma unroll 1
     for (; stage < slots_end; stage += kTurns) {
       ring_.wait_released();
       if (stage < busy_end) {
         const auto current = next;
-        next = runs.load(stage + kTurns);
+        if (stage + kTurns < end) next = runs.load(stage + kTurns);
         store(runs.convert(current, stage));
       }
       ring_.publish();
+      if constexpr (requires { runs.look_ahead(stage); }) {
+        if (stage + kTurns < busy_end) runs.look_ahead(stage + kTurns);
+      }
       for (int i = 0; i < kTurns; ++i) ring_.advance();
     }
     lead_ = stage - slots_end;

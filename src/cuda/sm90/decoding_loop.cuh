@@ -36,7 +36,7 @@ class DecodingLoop {
       const Ring current = tokens;
       tokens.advance();
       // With wgmma in flight across the loop's back edge, ptxas serializes a kernel of many widths.
-      wgmma::wait<0>();
+      wgmma::wait();
       current.release();
     } while (stage < stages_);
     wgmma::pin(sums);

@@ -42,14 +42,16 @@ class DirectStore {
     return {of(held.own_scale(0)), of(held.own_scale(1))};
   }
 
+  [[nodiscard]] __device__ bool is_half() const { return __any_sync(~0U, has(kHalf)) != 0; }
+
   __device__ void stage_at(void* start) { start_ += bits_as<std::uint64_t>(start); }
 
   /// Only the first octet and the last `Step` of the tokens may be absent.
   template <int Tokens, int Step>
   __device__ __forceinline__ void store(const Sums<Tokens>& sums, std::array<float, 2> factors) const {
     if constexpr (Exchanged) {
-      __any_sync(~0U, has(kHalf)) != 0 ? store_exchanged<Tokens, Step, true>(sums, factors)
-                                       : store_exchanged<Tokens, Step, false>(sums, factors);
+      is_half() ? store_exchanged<Tokens, Step, true>(sums, factors)
+                : store_exchanged<Tokens, Step, false>(sums, factors);
     } else if (columns_left() > 0) {
 #pragma unroll
       for (int first = 0; first < Tokens; first += kOctet) {
@@ -107,7 +109,7 @@ class DirectStore {
       if (first % (4 * kOctet) == 0 && first > 0 && __all_sync(~0U, first >= columns_left()) != 0) return;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const auto pair = [&](int at) { return round({sums[at] * factors[i], sums[at + 1] * factors[i]}, Half); };
+        const auto pair = [&](int at) { return round_pair({sums[at] * factors[i], sums[at + 1] * factors[i]}, Half); };
         const std::uint32_t left = pair(first / 2 + 2 * i);
         const std::uint32_t right = pair(first / 2 + 4 + 2 * i);
         const std::uint32_t traded = __shfl_xor_sync(~0U, is_odd() ? left : right, 1);
@@ -117,12 +119,7 @@ class DirectStore {
     }
   }
 
-  [[nodiscard]] __device__ std::uint32_t round(float2 values) const { return round(values, has(kHalf)); }
-
-  [[nodiscard]] __device__ static std::uint32_t round(float2 values, bool half) {
-    return half ? bits_as<std::uint32_t>(__float22half2_rn(values))
-                : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
-  }
+  [[nodiscard]] __device__ std::uint32_t round(float2 values) const { return round_pair(values, has(kHalf)); }
 
   /// A token's two results, from the sums of the thread's weight rows.
   [[nodiscard]] __device__ std::uint32_t ordered(float2 sums, std::array<float, 2> factors) const {

@@ -12,29 +12,32 @@ class ExpertSchedule {
  public:
   __device__ explicit ExpertSchedule(const Params& params) : params_(params) {}
 
-  /// All multipliers call it. Then the whole block must wait for them. The call's time includes that of fetching each
-  /// of its instructions, so nothing is worked out twice.
+  /// All multipliers call it. Then the whole block must wait for them, and the loaders need a proxy fence. The call's
+  /// time includes that of fetching each of its instructions, so nothing is worked out twice.
   __device__ __forceinline__ void make() const {
-    static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers && kMaxRounds == kMultipliers);
+    static_assert(kCutSizes.size() == kMultiplierWarps && kMaxExperts == kMultipliers);
     static_assert(kMaxRounds * sizeof(Entry) == kExpertTableBytes && sizeof(Trials) <= kExpertTablePlace);
     const unsigned own = multiplier_thread();
     Trials& trials = *shared_at<Trials>(0);
-    shared_at<Entry>(kExpertTablePlace)[own] = {};
     try_cut(own / 32, trials[own / 32]);
     ptx::sync_threads<kMultipliers>();
     const unsigned cut = __reduce_min_sync(~0U, trials[own % kMultiplierWarps].bid) % kMultiplierWarps;
-    *shared_at<unsigned>(kChoicePlace) = trials[cut].layout;
-    if (own < params_.expert_count) list_tiles(own, params_.cuts.cuts[cut], trials[cut]);
-    ptx::fence_async_proxy();  // TMA overwrites the trials
+    *shared_at<Choice>(kChoicePlace) = trials[cut].choice;
+    if (own < params_.expert_count) list_tiles(own, params_.cuts.at(cut, S), trials[cut]);
   }
 
   [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const {
-    return params_.cuts.layouts[only(*shared_at<unsigned>(kChoicePlace))];
+    return params_.cuts.layouts[only<int>(shared_at<Choice>(kChoicePlace)->layout)];
   }
 
-  /// This block's in a round. A whole warp calls it.
-  [[nodiscard]] __device__ __forceinline__ Place find(int round) const {
-    const Entry& entry = shared_at<Entry>(kExpertTablePlace)[round];
+  /// The block's tiles are at the end of its table, so it need not read that to know its last. A whole warp calls it.
+  [[nodiscard]] __device__ __forceinline__ static int first_entry() {
+    return only<int>(shared_at<Choice>(kChoicePlace)->first_entry);
+  }
+
+  /// A whole warp calls it.
+  [[nodiscard]] __device__ __forceinline__ Place find(int index) const {
+    const Entry& entry = shared_at<Entry>(kExpertTablePlace)[index];
     return {0,
             params_.first_expert + only<int>(entry.expert),
             {only(entry.a_first), only<int>(entry.a_rows)},
@@ -58,10 +61,15 @@ class ExpertSchedule {
     bool shares_b;
   };
 
+  struct alignas(4) Choice {
+    std::uint16_t layout;
+    std::uint16_t first_entry;
+  };
+
   /// What a cut makes of the experts.
   struct alignas(16) Trial {
     unsigned bid;  ///< The least wins. Its last bits are the cut's number.
-    unsigned layout;
+    Choice choice;
     Deal deal;
     std::array<Pieces, kMaxExperts> pieces;
     std::array<Rows, kMaxExperts> rows;
@@ -80,7 +88,7 @@ class ExpertSchedule {
   /// A warp tries one.
   __device__ __forceinline__ void try_cut(unsigned index, Trial& trial) const {
     constexpr SchemeTraits kTraits = traits_of(S);
-    const Cut& cut = params_.cuts.cuts[index];
+    const Cut cut = params_.cuts.at(index, S);
     if (plan::reads_a_in_place(S)) ptx::wait_for_previous_kernel();
     unsigned count = 0;
     unsigned widest = kOctet;
@@ -95,7 +103,7 @@ class ExpertSchedule {
       if (expert >= params_.expert_count) rows.count = 0;
       const Pieces pieces = trial.pieces[expert] = pieces_of(rows, cut, S, kWidthStep);
       trial.rows[expert] = rows;
-      const unsigned tokens = kExchanged ? cut.b_rows : pieces.rows;
+      const unsigned tokens = kExchanged ? cut.b.rows : pieces.rows;
       __builtin_assume(tokens <= kMaxTokens);
       const unsigned cycles = stage_cycles(kTraits, tokens) + params_.cuts.by_stages.divide(ending_cycles(tokens, 1));
       count += pieces.count;
@@ -107,16 +115,18 @@ class ExpertSchedule {
       }
       expert += 32;
     } while (expert / 32 * 32 < params_.expert_count);
-    const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b_parts;
+    const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b.parts;
     const unsigned rounds = params_.cuts.by_blocks.divide(tiles);
     const Deal deal{rounds, tiles - rounds * gridDim.x};
-    const Tally tally{static_cast<float>(__reduce_add_sync(~0U, total)) * cut.b_parts_a_block,
+    const Tally tally{static_cast<float>(__reduce_add_sync(~0U, total)) * cut.b.parts_a_block,
                       static_cast<float>(__reduce_min_sync(~0U, cheapest)), static_cast<float>(only(dearest))};
     // The model leaves out the memory traffic that smaller tiles add, so they must win clearly.
-    const float cost = tally.busiest(deal, gridDim.x, cut.b_parts) * static_cast<float>(128 + index);
+    const float cost = tally.busiest(deal, gridDim.x, cut.b.parts) * static_cast<float>(128 + index);
     const bool fits = rounds < params_.all_rounds;  // the first is chosen if none does
     trial.bid = bits_as<unsigned>(fits ? cost : 0x1p100F) / kMultiplierWarps * kMultiplierWarps + index;
-    trial.layout = only(widest) / kOctet - 1;
+    const auto own_rounds = static_cast<int>(deal.rounds_of(blockIdx.x) - params_.first_round);
+    trial.choice = {static_cast<std::uint16_t>(only(widest) / kOctet - 1),
+                    static_cast<std::uint16_t>(kMaxRounds - min(max(own_rounds, 0), kMaxRounds))};
     trial.deal = deal;
   }
 
@@ -138,18 +148,17 @@ class ExpertSchedule {
       first += kAtOnce;
     } while (first < params_.expert_count);
 #pragma unroll 1
-    for (unsigned round = 0; round < kMaxRounds; ++round) {
-      const unsigned tile = deal.tile(params_.first_round + round, blockIdx.x, gridDim.x);
-      if (tile == Deal::kNone) return;
-      const unsigned piece = cut.by_b_parts.divide(tile);
+    for (unsigned index = trial.choice.first_entry, round = params_.first_round; index < kMaxRounds; ++index, ++round) {
+      const unsigned tile = deal.tile(round, blockIdx.x, gridDim.x);
+      const unsigned piece = cut.b.by_parts.divide(tile);
       if (piece - before >= pieces.count) continue;
       const auto start = static_cast<int>(first_copied_row(S, rows.first) + (piece - before) * pieces.rows);
-      const auto column = static_cast<int>((tile - piece * cut.b_parts) * cut.b_rows);
-      shared_at<Entry>(kExpertTablePlace)[round] = {
+      const auto column = static_cast<int>((tile - piece * cut.b.parts) * cut.b.rows);
+      shared_at<Entry>(kExpertTablePlace)[index] = {
           start,
           column,
           static_cast<std::uint16_t>(min(static_cast<int>(pieces.rows), rows.first + rows.count - start)),
-          static_cast<std::uint16_t>(min(cut.b_rows, (kExchanged ? product().a : product().b).rows - column)),
+          static_cast<std::uint16_t>(min(cut.b.rows, (kExchanged ? product().a : product().b).rows - column)),
           static_cast<std::uint16_t>(expert),
           static_cast<std::uint8_t>(max(rows.first - start, 0)),
           pieces.count > 1};

@@ -18,7 +18,7 @@ __device__ __forceinline__ void load_tokens_in_place(const CUtensorMap& map, con
   const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
   const CodeLoader<traits_of(S).token_bytes, Config<S>::kDepth, true, token_box(S), kMaxTokens> loader{
       tile.group.product.a, tile.params.experts.a, map, tile.group.token_transport, tile.tokens, eviction};
-  loader.template load<Config<S>::kPauses>(tile, ring, [&](int stage) {
+  loader.template load<Config<S>::pause(false)>(tile, ring, [&](int stage) {
     if (S != Scheme::mxfp4_fp8_blocks) return;
     const ptx::Shared after_codes = ring.slot() + round_up(tile.tokens.count, token_box(S)) * kStageK;
     copy_token_scales<32>(tile, stage, static_cast<int>(threadIdx.x % 32), after_codes);
@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments&
     if constexpr (Config<S>::kInPlace) {
       load_tokens_in_place<S>(params.token_maps[tile.group_index], tile, ring);
     } else {
-      load_expanded_tokens<plan::may_need_repair(S), Config<S>::kPauses>(tile, ring);
+      load_expanded_tokens<plan::may_need_repair(S), Config<S>::pause(false)>(tile, ring);
     }
     hand_over_slots<Config<S>::kExchanged>(tile, ring);
   });
@@ -59,7 +59,7 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
              tile.group.code_transport,
              rows,
              kEviction}
-          .template load<Config<S>::kPauses>(tile, ring, also);
+          .template load<Config<S>::pause(For == Use::converting)>(tile, ring, also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
       load(std::type_identity<
@@ -97,6 +97,7 @@ template <Scheme S, Use For>
 __device__ __forceinline__ void load(const typename Config<S>::Arguments& params, int block, int warp,
                                      ptx::Shared start) {
   const Rings<S> rings = rings_of<S>(params, block, For == Use::experts, start);
+  if (For == Use::experts) ptx::fence_async_proxy();  // TMA overwrites what the schedule was made in
   if (warp == kTokenWarp) {
     if (For != Use::converting) load_tokens<S, For == Use::experts>(params, block, rings.tokens());
   } else if (warp == kCodeWarp) {

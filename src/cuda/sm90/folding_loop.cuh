@@ -38,7 +38,7 @@ class FoldingLoop {
         if (first > 0) issue(operands, wgmma::advance(descriptor, first * kStageK));
         const bool last = first + kPart == Tokens;
         if (last && kReadsEarly) begin_pass(weights);
-        wgmma::wait<0>();
+        wgmma::wait();
         if (last && S == Scheme::mxfp4_fp8 && ends_stage) current.release_with(folded);
         if (last && kReadsBetween) begin_pass(weights);
         add(first, factors, current.slot());

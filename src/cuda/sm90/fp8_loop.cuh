@@ -24,8 +24,9 @@ class Fp8Loop {
   __device__ __forceinline__ void run(Ring& ring, Ring& /*tokens*/) {
     std::uint64_t descriptor = wgmma::swizzled_descriptor(ring.slot());
     bool filled = false;
+    int stages = stages_;
 #pragma unroll 1
-    for (int stage = 0; stage < stages_; ++stage) {
+    do {
       if (!filled) ring.wait_filled();
       const Ring current = ring;
       Scales scales;
@@ -34,7 +35,7 @@ class Fp8Loop {
         const bool last = first + kPart == Tokens;
         issue(wgmma::advance(descriptor, code_place_), wgmma::advance(descriptor, kTokenPlace + first * kStageK));
         if (first == 0) {
-          Beginning::announce();  // no loader waits for it, but ptxas then cannot hold a wgmma back for the scales
+          keep_order();  // or ptxas holds a wgmma back for the scales
           scales = read_scales(current.slot());
         }
         if (last) {
@@ -42,12 +43,12 @@ class Fp8Loop {
           descriptor = wgmma::swizzled_descriptor(ring.slot());
           filled = ring.is_filled();
         }
-        wgmma::wait<0>();
+        wgmma::wait();
         if (last && S != Scheme::fp8_row_blocks) current.release();
         add(first, scales, current.slot());
       }
       if (S == Scheme::fp8_row_blocks) current.release();
-    }
+    } while (--stages > 0);
   }
 
   [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }

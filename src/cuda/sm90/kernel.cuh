@@ -12,14 +12,15 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// Whether there are experts. The folding loop has no register to keep that in, so it asks anew for each tile.
+/// Whether there are experts. The loops on FP8 tensor cores have no register for that, so they ask anew for each tile.
 template <Scheme S>
 struct HasExperts {
   const Params& params;
   bool known;
 
   __device__ explicit operator bool() const {
-    return plan::folds_scales(S) ? __any_sync(~0U, ptx::opaque(params.expert_count) != 0) != 0 : known;
+    constexpr bool kAsks = plan::folds_scales(S) || plan::is_fp8_pair(S);
+    return kAsks ? __any_sync(~0U, ptx::opaque(params.expert_count) != 0) != 0 : known;
   }
 };
 
@@ -36,6 +37,7 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
                    [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA {
                      strain = max(strain, multiply_tile<S, Converts>(tile, weights, tokens));
                    });
+  if constexpr (Config<S>::kExchanged) BufferedStore::wait();
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {
     const bool strained = ptx::sync_threads_or<kMultipliers>(strain >= kTooLarge);  // it also orders the stores
@@ -56,13 +58,13 @@ __global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(const
   // Or the compiler finds this address anew in each stage, which is slow.
   const ptx::Shared start = __shfl_sync(~0U, ptx::opaque(ptx::shared_address(shared_memory)), 0);
   const bool is_converter = Converts && warp >= kThreads / 32;
-  if (!is_converter) Rings<S>::init(params, start, warp, Converts ? kConvertersASlot : 1);
-  __syncthreads();
+  if (!is_converter) Rings<S>::init(params, start, warp, Converts);
+  const bool routed = !Converts && Config<S>::has_experts(params);
+  if (!routed) __syncthreads();  // with experts, the wait for their schedule serves
   if (params.continues_pass && !params.ends_pass) ptx::allow_next_kernel();
 
   if (is_converter) return convert<S>(params, block, warp - kThreads / 32, start);
   if (warp >= kLoaderWarps) return multiply<S, Converts>(params, block, start);
-  const bool routed = !Converts && Config<S>::has_experts(params);
   if (warp == kLoaderWarps - 1 && !routed) prefetch_opening<S>(params, params.openings[block]);
   ptx::shrink_registers<Registers<S, Converts>::kLoader>();
   if constexpr (keeps_scale_bytes(S) && !Config<S>::kInPlace && !Converts) {

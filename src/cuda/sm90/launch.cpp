@@ -83,8 +83,20 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   if (exchanged && group.code_transport == Transport::async) group.code_transport = Transport::bytes;
 }
 
-/// The kernels that have no maps of tokens take only the first part of the arguments.
-void run(const InPlaceParams& params, const plan::Route& route, cudaStream_t stream) {
+Quantizes describe_input(const Matrix& a, const Input& input) {
+  if (a.kind != Kind::bfloat16 || input.span != Input::kWhole) return Quantizes::any;
+  if (input.is_plain()) return Quantizes::plain;
+  constexpr int kBlock = sizes_of(Format::mxfp8).block;
+  const DenseView& cache = input.cache;
+  const bool suits =
+      input.head_dim % kBlock == 0 && cache.shape.cols % kBlock == 0 && cache.dtype != DType::float16 &&
+      rows_aligned(static_cast<const std::uint8_t*>(cache.data), cache.row_stride * element_bytes(cache.dtype), 16);
+  if (!suits) return Quantizes::any;
+  return cache.dtype == DType::float32 ? Quantizes::rotated_by_float32 : Quantizes::rotated_by_bfloat16;
+}
+
+/// A kernel takes only those of the maps that it may need.
+void run(const Fp8PairParams& params, const plan::Route& route, cudaStream_t stream) {
   const bool converts = route.conversion == plan::Conversion::in_ring;
   const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
   launch_dependent(kernel_of(route.scheme, converts),
@@ -111,12 +123,12 @@ int resident_clusters(int size) {
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
             const GemmOptions& options, cudaStream_t stream) {
-  InPlaceParams params;
+  Fp8PairParams params;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
   params.experts = Experts::none();
-  params.quantizes = quantizing.has_value();
+  params.quantizes = quantizing ? describe_input(products[0].a, quantizing->input) : Quantizes::nothing;
   params.quantizing = quantizing.value_or(QuantizingInput{});
   for_each_plan(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     for (std::size_t g = 0; g < launched.size(); ++g) {
@@ -127,7 +139,13 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
       params.cluster = static_cast<std::uint8_t>(launch.cluster);
       params.schedule = launch.schedule;
       params.openings = launch.openings;
-      for (std::size_t g = 0; g < launched.size(); ++g) params.groups[g].tiling = launch.tilings[g];
+      for (std::size_t g = 0; g < launched.size(); ++g) {
+        GroupParams& group = params.groups[g];
+        group.tiling = launch.tilings[g];
+        group.buffered = launch.buffers_results && group.direct;
+        if (group.buffered)
+          encode_tensor_map(params.result_maps[g], plan::results_of(launched[g]), {kSliceBytes, kResultBoxRows, true});
+      }
       params.ends_pass = &launched.back() == &products.back() && &launch == &plan.launches().back();
       run(params, route, stream);
       params.continues_pass = true;
@@ -139,19 +157,19 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  InPlaceParams params{};
+  Fp8PairParams params{};
   params.ends_pass = true;
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.experts = experts;
   if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
-  params.schedule = plan::Schedule::of_rounds(hardware.multiprocessors, kMaxRounds);
+  params.schedule.block_count = std::min(hardware.multiprocessors, plan::Schedule::kMaxBlocks);
   params.cuts = cuts_of(plan, params.schedule.block_count);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
   params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
   params.prefetches_bands = params.groups[0].copies_scales && params.groups[0].code_transport == Transport::tma &&
-                            std::int64_t{experts.count} * params.cuts.cuts[0].b_parts <= params.schedule.block_count;
+                            std::int64_t{experts.count} * params.cuts.of_b[0].parts <= params.schedule.block_count;
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
     params.all_rounds = static_cast<std::uint32_t>(

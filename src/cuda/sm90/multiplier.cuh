@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/block_scaled_loop.cuh"
+#include "cuda/sm90/buffered_store.cuh"
 #include "cuda/sm90/decoding_loop.cuh"
 #include "cuda/sm90/direct_store.cuh"
 #include "cuda/sm90/epilogue.cuh"
@@ -46,6 +47,15 @@ __device__ __forceinline__ std::uint32_t sum_tile(const Tile& tile, Ring& weight
         if (!summed.group.bare) {
           StoreOf<S>(summed, state.held, staging, multiplier_thread()).template scale<kTokens>(loop.sums);
           factors.fill(1.0F);
+        }
+      }
+      if constexpr (plan::is_fp8_pair(S)) {
+        if (way.is_buffered()) {
+          const BufferedStore buffer(weights, multiplier_thread());
+          state.store.is_half() ? buffer.write<kTokens, true>(loop.sums, factors)
+                                : buffer.write<kTokens, false>(loop.sums, factors);
+          buffer.send<kTokens>(state.stowed.tile());
+          return 0;
         }
       }
       state.store.template store<kTokens, kStep>(loop.sums, factors);

@@ -19,10 +19,11 @@ inline constexpr int kLoaderWarps = 4;
 inline constexpr int kMultiplierWarps = 8;
 inline constexpr int kThreads = 32 * (kLoaderWarps + kMultiplierWarps);
 inline constexpr int kConverterWarps = 4;  ///< They follow the others, in the kernel that has them.
+inline constexpr int kConvertersASlot = plan::kNarrowTokens / kOctet;
 
 inline constexpr int kFp8Box = token_box(Scheme::fp8_plain);
 
-/// TMA is slow to fill the rest of a box with zeros, so none is taller than its operand.
+/// TMA is slow to fill the rest of a box with zeros, so none that is loaded is taller than its operand.
 BLOCKSCALE_INLINE int box_height(const Matrix& x, int most) { return x.tiled ? most : std::min(x.rows, most); }
 
 /// Of weights that are not gated. Those of an FP8 pair are often few.
@@ -46,6 +47,9 @@ constexpr bool swizzles_weights(Scheme scheme) {
 /// which never straddle two tiles of prepared weights.
 inline constexpr int kHalvesBox = 16;
 
+/// A warp's part of a tile.
+inline constexpr int kResultBoxRows = kTileRows / kMultiplierWarps;
+
 /// In elements. A direct store counts the bytes of a row in 32 bits.
 inline constexpr std::int64_t kMostDirectStride = std::numeric_limits<std::int32_t>::max();
 
@@ -56,6 +60,9 @@ enum class Transport : std::uint8_t {
   bytes,  ///< Anything.
 };
 
+/// What the converters quantize. All but `any` are whole rows of BF16, and rotate whole runs by an aligned cache.
+enum class Quantizes : std::uint8_t { nothing, plain, rotated_by_float32, rotated_by_bfloat16, any };
+
 struct GroupParams {
   Tiling tiling;
   Transport token_transport;  ///< If they are read where they are.
@@ -63,10 +70,11 @@ struct GroupParams {
   Transport scale_transport;
   bool copies_scales;  ///< The warp that copies the codes does that too.
   bool needs_scale_warps;
-  bool paired;   ///< N is even and every row of the output is aligned to two elements.
-  bool direct;   ///< It is also plain enough to be stored straight from registers.
-  bool uniform;  ///< The epilogue treats all tokens alike.
-  bool bare;     ///< It also has no bias.
+  bool paired;    ///< N is even and every row of the output is aligned to two elements.
+  bool direct;    ///< It is also plain enough to be stored straight from registers.
+  bool buffered;  ///< Or through a buffer, which is then the way taken.
+  bool uniform;   ///< The epilogue treats all tokens alike.
+  bool bare;      ///< It also has no bias.
   std::int32_t expanded_octets;
   const std::byte* expanded;
   const std::uint8_t* token_flags;
@@ -80,7 +88,7 @@ struct Params {
   bool ends_pass;
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
-  bool quantizes;
+  Quantizes quantizes;
   bool has_scale_warps;  ///< If no group needs them they end at once, which saves the time to fetch their code.
   bool prefetches_bands = false;  ///< The experts have few, and TMA reads their codes and scales.
   std::uint8_t zero = 0;          ///< That the compiler does not know of.
@@ -92,8 +100,8 @@ struct Params {
   std::uint32_t all_rounds;
   std::int32_t expanded_rows_apart;
   Experts experts;  ///< Its steps of a and b are exchanged with those.
-  QuantizingInput quantizing;
   Cuts cuts;
+  QuantizingInput quantizing;
   plan::Schedule schedule;
   Openings openings;
   std::array<GroupParams, plan::kMaxGroups> groups;
@@ -102,6 +110,10 @@ struct Params {
 
 struct InPlaceParams : Params {
   std::array<CUtensorMap, plan::kMaxGroups> token_maps;
+};
+
+struct Fp8PairParams : InPlaceParams {
+  std::array<CUtensorMap, plan::kMaxGroups> result_maps;
 };
 
 /// Each scheme's kernels are compiled on their own, from instance.cu. Null if it has none that `converts`.

@@ -28,7 +28,8 @@ __device__ __forceinline__ void repair_tile(const Tile& tile, bool strained, boo
     const int m = tile.tokens.first + t;
     const int source = tile.params.experts.source_of(m);
     const float sum = sum_again(product, columns, chosen, 0, [&](int k) {
-      if (Converts && tile.params.quantizes) return quantized_value(tile.params.quantizing, product.a, source, k);
+      if (Converts && tile.params.quantizes != Quantizes::nothing)
+        return quantized_value(tile.params.quantizing, product.a, source, k);
       return product.a.value(source, k);
     });
     // Opaque, or all that any ending needs would be held in registers throughout.

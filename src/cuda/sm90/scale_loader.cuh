@@ -53,10 +53,10 @@ class ScaleAtoms {
 /// while the schedule is made.
 template <int Blocks>
 __device__ __forceinline__ void prefetch_band(const Params& params) {
-  const Cut& cut = params.cuts.cuts[0];
+  const Cut::OfB& bands = params.cuts.of_b[0];
   const auto& [a, b, epilogue] = params.groups[0].product;
-  const auto expert = static_cast<int>(cut.by_b_parts.divide(blockIdx.x));
-  const auto row = static_cast<int>((blockIdx.x - expert * cut.b_parts) * kTileRows);
+  const auto expert = static_cast<int>(bands.by_parts.divide(blockIdx.x));
+  const auto row = static_cast<int>((blockIdx.x - expert * bands.parts) * kTileRows);
   if (expert < params.expert_count && params.experts.rows_of(expert, a.rows).count != 0 && ptx::elect_one()) {
     ptx::prefetch_box(params.code_maps[0], {0, b.tiled ? row * plan::stage_count(b.cols) : row, expert});
     const ScaleAtoms<Blocks> scales(part_of(b, params.experts.b, expert), row, 0);
@@ -303,6 +303,7 @@ __device__ __forceinline__ void load_block_scales(const Tile& tile, Ring& ring) 
   row_scales.fill(1.0F);
   float box_scale = 1.0F;
   tile.wait_for_inputs();
+  __builtin_assume(tile.stages > 0);
 #pragma unroll 1
   for (int i = 0; i < tile.stages; ++i) {
     const auto thread = static_cast<int>(scale_thread());

@@ -40,4 +40,9 @@ class Beginning {
   __device__ static ptx::Shared flag() { return ptx::shared_address(shared_memory) + kPlace; }
 };
 
+/// A volatile store to a spare word. ptxas moves neither wgmma nor a later load of shared memory across it.
+__device__ __forceinline__ void keep_order() {
+  ptx::store_shared_volatile(ptx::shared_address(shared_memory) + kSharedBytes - 12, 1);
+}
+
 }  // namespace blockscale::cuda::sm90

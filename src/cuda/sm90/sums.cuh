@@ -1,6 +1,9 @@
 // Which part of a tile a multiplier thread holds.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "cuda/common/ptx.cuh"
 #include "cuda/sm90/params.hpp"
 
@@ -36,5 +39,11 @@ __device__ __forceinline__ int first_owned_token(unsigned thread) { return stati
 /// A thread's sums, in wgmma's order: [octet][its two rows][its two tokens].
 template <int Tokens>
 using Sums = std::array<float, Tokens / 2>;
+
+/// Two results in FP16 or BF16.
+__device__ __forceinline__ std::uint32_t round_pair(float2 values, bool half) {
+  return half ? bits_as<std::uint32_t>(__float22half2_rn(values))
+              : bits_as<std::uint32_t>(__float22bfloat162_rn(values));
+}
 
 }  // namespace blockscale::cuda::sm90

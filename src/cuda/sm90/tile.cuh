@@ -58,15 +58,17 @@ template <Scheme S, class Routed, class Visit>
 __device__ __forceinline__ void for_each_tile(const Params& params, int block, Routed routed, bool waits, Visit visit) {
   constexpr bool kExchanged = plan::is_fp8_pair(S);
   constexpr bool kInPlace = plan::reads_a_in_place(S);
-  plan::TileWalk walk(params.schedule, block);
+  plan::TileWalk walk(params.schedule, block, routed ? ExpertSchedule<S>::first_entry() : 0);
+  if (walk.round() == kMaxRounds) return;
   const Opening& opening = params.openings[block];
   bool opens = true;
-  do {
-    Place place = opening.place();
+  while (true) {
+    Place place;
     if (routed) {
       place = ExpertSchedule<S>(params).find(walk.round());
-      if (place.a_rows.count == 0) return;
-    } else if (!opens) {
+    } else if (opens) {
+      place = opening.place();
+    } else [[unlikely]] {  // which keeps its code out of the way at the start
       const GroupParams& group = params.groups[walk.group()];
       const auto& [a, b, epilogue] = group.product;
       place = place_of(walk.group(), group.tiling, walk.tile(), {a.rows, b.rows}, kExchanged);
@@ -79,7 +81,12 @@ __device__ __forceinline__ void for_each_tile(const Params& params, int block, R
                tiling.stages + (rank < tiling.extra_stages ? 1 : 0), !params.continues_pass && (kInPlace || waits),
                place.shares_b, opens});
     opens = false;
-  } while (!opening.is_only && walk.advance());
+    if (routed) {
+      if (walk.next_round() == kMaxRounds) return;
+    } else if (opening.is_only || !walk.advance()) {
+      return;
+    }
+  }
 }
 
 __device__ __forceinline__ bool is_staged(const Tile& tile) {
@@ -88,13 +95,14 @@ __device__ __forceinline__ bool is_staged(const Tile& tile) {
 
 /// The way that a tile's sums take to the output.
 struct Way {
-  enum Flag : std::uint8_t { kDirect = 1, kBare = 2, kStaged = 4 };
+  enum Flag : std::uint8_t { kDirect = 1, kBare = 2, kStaged = 4, kBuffered = 8 };
 
   int flags;
 
   __device__ static Way of(const Tile& tile) {
     const int direct = (tile.params.cluster == 1 ? kDirect : 0) | (tile.group.bare ? kBare : 0);
-    return {(tile.group.direct ? direct : 0) | (sm90::is_staged(tile) ? kStaged : 0)};
+    return {(tile.group.direct ? direct : 0) | (sm90::is_staged(tile) ? kStaged : 0) |
+            (tile.group.buffered ? kBuffered : 0)};
   }
 
   /// They are stored from where wgmma leaves them.
@@ -104,6 +112,8 @@ struct Way {
   [[nodiscard]] __device__ bool is_bare() const { return (flags & kBare) != 0; }
 
   [[nodiscard]] __device__ bool is_staged() const { return (flags & kStaged) != 0; }
+
+  [[nodiscard]] __device__ bool is_buffered() const { return (flags & kBuffered) != 0; }
 
   /// They wait for the loop that serves any output.
   [[nodiscard]] __device__ bool is_parked() const { return !is_direct() && !is_bare(); }
@@ -145,10 +155,11 @@ class StowedTile {
 struct OctetShare {
   int blocks;
   int shift;
+  int rank = static_cast<int>(ptx::opaque(ptx::block_in_cluster()));  ///< Or each use would read it anew, slowly.
 
   [[nodiscard]] __device__ int operator[](int index) const {
     const int turn = index >> shift;
-    return ((turn * blocks + static_cast<int>(ptx::block_in_cluster()) - turn) << shift) + index;
+    return ((turn * blocks + rank - turn) << shift) + index;
   }
 };
 

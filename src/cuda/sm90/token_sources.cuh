@@ -77,6 +77,65 @@ class PlainRuns {
   Rule rule_;
 };
 
+/// The same, quantized after a rotation of whole runs. A lane loads its angles a turn ahead too.
+template <class Angle>
+class RotatedRuns : public PlainRuns<true> {
+ public:
+  __device__ RotatedRuns(const RunPlace& place, const QuantizingInput& how)
+      : PlainRuns(place, how.rule), place_(place), input_(how.input) {}
+
+  /// To extend the position's sign would wait for it. Without that, a negative one is past the end of the cache.
+  __device__ __forceinline__ void begin(int stage) {
+    const auto& [data, is_int64, stride] = input_.positions;
+    const std::int64_t at = place_.row * stride;
+    position_ = is_int64 ? static_cast<const std::uint64_t*>(data)[at] : static_cast<const std::uint32_t*>(data)[at];
+    look_ahead(stage);
+  }
+
+  __device__ __forceinline__ void look_ahead(int stage) {
+    const int col = stage * plan::kStageK + place_.col;
+    const int index = input_.rotated_index(col);
+    rotates_ = index >= 0 && col < place_.a.cols;
+    if (!rotates_) [[likely]]
+      return;
+    const auto* const row = input_.angles_at(static_cast<std::int64_t>(ptx::opaque_wide(position_)));
+    is_outside_ = row == nullptr;
+    if (is_outside_) return;
+    const uint4* const cosines = reinterpret_cast<const uint4*>(row) + static_cast<unsigned>(index) / kRun * kPieces;
+    const uint4* const sines = cosines + static_cast<unsigned>(input_.cache.shape.cols) / kRun * kPieces;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      angles_[0][i] = ptx::load(cosines + i);
+      angles_[1][i] = ptx::load(sines + i);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ConvertedRun convert(Stored run, int stage) const {
+    if (rotates_) [[unlikely]] {
+      auto halves = bits_as<std::array<RunBits<BFloat16>, 2>>(run);
+      const auto [cosines, sines] = bits_as<std::array<AngleBits<Angle>, 2>>(angles_);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const RunValues turned = rotated(widen_run<BFloat16>(halves[i]), widen_angles<Angle>({cosines[i], sines[i]}));
+        halves[i] = bits_as<RunBits<BFloat16>>(round_to_odd(turned));
+      }
+      run = bits_as<Stored>(halves);
+      if (is_outside_) run[0] = ~0U;  // one NaN takes the whole block
+    }
+    return PlainRuns::convert(run, stage);
+  }
+
+ private:
+  static constexpr int kPieces = sizeof(AngleBits<Angle>) / sizeof(uint4);  ///< Of a run's cosines, or its sines.
+
+  RunPlace place_;
+  const Input& input_;
+  std::uint64_t position_ = 0;
+  std::array<std::array<uint4, kPieces>, 2> angles_{};
+  bool rotates_ = false;  ///< The next run, to which the angles belong.
+  bool is_outside_ = false;
+};
+
 /// Any other values that are to be quantized: in FP16, in spans, or rotated.
 class GeneralRuns {
  public:
@@ -93,7 +152,9 @@ class GeneralRuns {
     return bits_as<Stored>(std::array{half(col), half(col + kRunLength)});
   }
 
-  __device__ __forceinline__ void prefetch() const { prefetch_angles(how_.input, place_.row, threadIdx.x % 4); }
+  __device__ __forceinline__ void begin(int /*stage*/) const {
+    prefetch_angles(how_.input, place_.row, threadIdx.x % 4);
+  }
 
   [[nodiscard]] __device__ __forceinline__ ConvertedRun convert(Stored run, int stage) const {
     const bool fits = quantize_run(run, how_, place_.a, place_.row, col_of(stage));

@@ -52,11 +52,8 @@ __device__ __forceinline__ void fence() { asm volatile("wgmma.fence.sync.aligned
 
 __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-/// Waits until at most Pending committed batches are unfinished.
-template <int Pending>
-__device__ __forceinline__ void wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-}
+/// Waits for all committed batches.
+__device__ __forceinline__ void wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 /// Keeps the compiler from moving a register's reads and writes across this point.
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
