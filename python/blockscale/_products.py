@@ -66,7 +66,7 @@ def gemm(
         batch_invariant: Makes the bits of a row independent of M, of the other rows and of the hints.
         backend: `"sm120"`, `"sm100"`, `"sm90"`, `"sm80"`, `"cpu"` or `"reference"`. By default the fastest for the
             operands' device.
-        tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open. The first changes no tile.
+        tile: A GPU tuning hint, (weight rows, most tokens), with 0 for either left open. The first sizes no tile.
     """
     if is_compiling():
         fused = quantize_a, out_format, inverse_rope, spans, side_by_side

@@ -8,8 +8,8 @@ from blockscale.cli.places import obstacle
 _TESTED_ON = {
     "cpu": "x86-64 processors with AVX2",
     "reference": "x86-64 processors",
-    "sm90": "an NVIDIA H100",
-    "sm80": "an NVIDIA H100; no Ampere, Ada or Blackwell GPU",
+    "sm90": "an NVIDIA H100 and an H200",
+    "sm80": "an NVIDIA H100 and an H200; no Ampere, Ada or Blackwell GPU",
     "sm100": "a software model of its instructions, on an NVIDIA H100; no Blackwell GPU",
     "sm120": "a software model of its instructions, on an NVIDIA H100; no Blackwell GPU",
 }

@@ -99,7 +99,3 @@ def beside(like: Array, values: Any, dtype: str) -> Array:
 
 def code_bits(format: str) -> int:
     return len(ELEMENTS[format]).bit_length() - 1
-
-
-def k_multiple(kind: str) -> int:
-    return 32 if kind.startswith("mx") else 16

@@ -10,8 +10,9 @@ import typer
 import blockscale as bs
 from blockscale._arrays import FLOAT_TYPES, Array, empty
 from blockscale._reference import ELEMENTS, decode, error_ratio, widen
+from blockscale._shards import k_multiple
 from blockscale.cli.output import console, print_table, with_progress
-from blockscale.cli.places import Random, k_multiple, obstacle
+from blockscale.cli.places import Random, obstacle
 
 _FEW_ROWS = ((1, 1, 32), (5, 131, 96), (0, 64, 64), (3, 0, 32), (2, 2, 0), (16, 40, 1056))
 _MANY_ROWS = ((130, 140, 2880), (300, 258, 160), (9, 7, 80))

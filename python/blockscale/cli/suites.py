@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from blockscale._arrays import FLOAT_TYPES
 from blockscale._reference import ELEMENTS
+from blockscale._shards import k_multiple
 from blockscale.cli.cases import DENSE, GPUMODE, MOE_DECODE, Case, draw_layers, parse_case, tenfold
-from blockscale.cli.places import k_multiple
 
 
 @dataclass(frozen=True)
