@@ -79,10 +79,14 @@ class PlainRuns {
 
 /// The same, quantized after a rotation of whole runs. A lane loads its angles a turn ahead too.
 template <class Angle>
-class RotatedRuns : public PlainRuns<true> {
+class RotatedRuns {
  public:
+  using Stored = Codes<16>;
+
   __device__ RotatedRuns(const RunPlace& place, const QuantizingInput& how)
-      : PlainRuns(place, how.rule), place_(place), input_(how.input) {}
+      : plain_(place, how.rule), place_(place), input_(how.input) {}
+
+  [[nodiscard]] __device__ __forceinline__ Stored load(int stage) const { return plain_.load(stage); }
 
   /// To extend the position's sign would wait for it. Without that, a negative one is past the end of the cache.
   __device__ __forceinline__ void begin(int stage) {
@@ -122,12 +126,13 @@ class RotatedRuns : public PlainRuns<true> {
       run = bits_as<Stored>(halves);
       if (is_outside_) run[0] = ~0U;  // one NaN takes the whole block
     }
-    return PlainRuns::convert(run, stage);
+    return plain_.convert(run, stage);
   }
 
  private:
   static constexpr int kPieces = sizeof(AngleBits<Angle>) / sizeof(uint4);  ///< Of a run's cosines, or its sines.
 
+  PlainRuns<true> plain_;
   RunPlace place_;
   const Input& input_;
   std::uint64_t position_ = 0;
