@@ -48,7 +48,8 @@ class DecodingLoop {
   /// Warpgroups that start their wgmma together also end them together, and then both decode while the tensor cores
   /// idle, for the rest of the tile. So after a wait that they may have shared, the second lets the first get ahead.
   __device__ __forceinline__ void wait_for(const Ring& ring, bool are_level) const {
-    constexpr unsigned kLeadCycles = 160;
+    // NVFP4 in the order of K loses a short lead on wide tiles. MXFP4 is slower with a long one.
+    constexpr unsigned kLeadCycles = S == Scheme::nvfp4_bf16_ordered && Tokens > 128 ? 3 * Tokens : 160;
     if constexpr (Tokens < 64 || Tokens > 192) {  // then it costs little, or one wgmma is lead enough
       ring.wait_filled();
     } else if (!ring.is_filled() || are_level) [[unlikely]] {
