@@ -27,9 +27,12 @@ def test_buffered_tiles_end_with_the_output(gpu, kinds, width):
 
 @each("kinds", FP8_PAIRS)
 def test_buffered_groups_of_many_widths(gpu, kinds):
-    shapes = [(900, 8, 16), (700, 4104, 128), (1, 9000, 400), (1300, 2048, 32), (130, 3001, 256), (2100, 184, 1024)]
+    shapes = [(900, 8, 16), (700, 4104, 128), (1, 9000, 400), (1300, 2048, 32), (2100, 184, 1024), (130, 3001, 256)]
     a, b = zip(*(gpu.pair(kinds, shape) for shape in shapes), strict=True)
-    gpu.check(a, b, "bfloat16", alpha=0.5, tile=(0, 256))
+    for count in (5, 6):  # TMA cannot write the last group's rows, so a launch with that one has no buffer
+        gpu.check(a[:count], b[:count], "bfloat16", alpha=0.5, tile=(0, 256))
+        plan = bs.explain_grouped_gemm(a[:count], b[:count], backend=gpu.backend, tile=(0, 256))
+        assert ("buffer" in plan) == (gpu.backend == "sm90" and count == 5)
 
 
 def test_a_buffered_tile_is_stored_before_the_next_takes_its_place(gpu):
