@@ -22,17 +22,20 @@ BLOCKSCALE_INLINE std::uint32_t encode_word(const float* x) {
 
 // The same bits in a few instructions. A NaN must have a clear sign, as those that a GPU computes have.
 #ifdef __CUDA_ARCH__
-/// The last place of 2^22 times a magnitude is E2M1's step there, and even at a tie, so a difference with it rounds.
-/// E2M1 is then the bottom of FP32's range, with one bit of its mantissa.
+/// For a value within E2M1's range. `anchor` is the same, but at least 1.5 in magnitude. The last place of 2^22 times
+/// that is E2M1's step there, and even at a tie, so a difference with it rounds.
+BLOCKSCALE_INLINE float round_to_e2m1(float value, float anchor) {
+  return fmaf(anchor, 0x1p22F, -fmaf(anchor, 0x1p22F, -value));
+}
+
+/// E2M1 is the bottom of FP32's range, with one bit of its mantissa.
 template <>
 BLOCKSCALE_INLINE std::uint32_t encode_word<E2M1>(const float* x) {
   std::uint32_t magnitudes = 0;
   std::uint32_t tops = 0;
   for (int i = 7; i >= 0; --i) {
     const float magnitude = fminf(fabsf(x[i]), E2M1::largest());
-    const float anchor = fmaxf(magnitude, 1.5F);
-    const float rounded = fmaf(anchor, 0x1p22F, -fmaf(anchor, 0x1p22F, -magnitude));
-    const auto code = bits_as<std::uint32_t>(rounded * 0x1p-126F);
+    const auto code = bits_as<std::uint32_t>(round_to_e2m1(magnitude, fmaxf(magnitude, 1.5F)) * 0x1p-126F);
     magnitudes += 4 * i > E2M1::kDropped ? code << (4 * i - E2M1::kDropped) : code >> (E2M1::kDropped - 4 * i);
     tops = __funnelshift_l(bits_as<std::uint32_t>(x[i]), tops, 4);
   }
@@ -122,14 +125,14 @@ BLOCKSCALE_INLINE RunCodes without_negative_zeros(RunCodes codes) {
   return codes;
 }
 
-/// On a GPU that is quicker than to keep them, since each value can carry its sign through the rounding of encode_word.
+/// On a GPU that is quicker than to keep them, since each value can carry its sign through the rounding.
 BLOCKSCALE_INLINE RunCodes encode_e2m1_run_without_negative_zeros(RunValues x) {
 #if __CUDA_ARCH__ >= 890
   for (float& value : x) {
     float anchor = 0;
     asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(E2M1::largest()));
     asm("max.xorsign.abs.f32 %0, %1, %2;" : "=f"(anchor) : "f"(value), "f"(1.5F));
-    value = fmaf(anchor, 0x1p22F, -fmaf(anchor, 0x1p22F, -value)) * 0x1p-6F;  // the bottom of E4M3's range
+    value = round_to_e2m1(value, anchor) * 0x1p-6F;  // the bottom of E4M3's range
   }
   const auto merge = [](std::uint32_t mask, std::uint32_t in, std::uint32_t out) {
     return (in & mask) | (out & ~mask);

@@ -249,10 +249,16 @@ bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme or
   return saved > 0;
 }
 
+bool suits_direct_store(const Epilogue& epilogue) {
+  constexpr std::int64_t kMostStride =
+      std::numeric_limits<std::int32_t>::max();  // a row's bytes are counted in 32 bits
+  return epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr && epilogue.stride >= 0 &&
+         epilogue.stride <= kMostStride;
+}
+
 bool suits_buffer(const Product& product) {
   const Epilogue& epilogue = product.epilogue;
-  return epilogue.ending == Ending::plain && epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr &&
-         suits_tma(results_of(product));
+  return epilogue.ending == Ending::plain && suits_direct_store(epilogue) && suits_tma(results_of(product));
 }
 
 std::string describe(const Plan& plan, Scheme scheme, std::span<const Product> products) {

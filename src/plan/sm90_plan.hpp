@@ -221,6 +221,9 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
 /// Whether an ordered scheme's slower decoding costs these products less than an expansion does.
 bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme ordered, const Hardware& hardware);
 
+/// Whether results that are aligned can be finished in the registers where wgmma leaves them.
+bool suits_direct_store(const Epilogue& epilogue);
+
 /// Whether the results of an FP8 pair can go through a buffer in shared memory, and on from there by TMA.
 bool suits_buffer(const Product& product);
 

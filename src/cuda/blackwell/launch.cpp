@@ -36,8 +36,8 @@ Epilogue bare_epilogue(void* out, std::int64_t stride) {
 void run(const Params& params, Backend backend, cudaStream_t stream) {
   launch_dependent(
       kernel_of(backend),
-      {dim3(params.plan.schedule.block_count), dim3(32 * warps_of(backend)), limits_of(backend).shared_bytes}, &params,
-      stream);
+      {dim3(params.plan.schedule.block_count), dim3(32 * warps_of(backend)), limits_of(backend).shared_bytes},
+      KernelArgument(params), stream);
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ void add_parts(const Parts& parts, cudaStream_t stream) {
     threads = std::max(threads, group.m * round_up(group.n, 32));
   }
   launch_dependent(reinterpret_cast<const void*>(add_parts_kernel),
-                   {dim3(ceil_div(threads, kThreads), parts.group_count), dim3(kThreads), 0}, &parts, stream);
+                   {dim3(ceil_div(threads, kThreads), parts.group_count), dim3(kThreads), 0}, KernelArgument(parts),
+                   stream);
 }
 
 }  // namespace blockscale::cuda::blackwell

@@ -218,9 +218,8 @@ Source source_of(const Matrix& a, int rows, std::byte* to) {
 
 /// Nearly each task writes 2 KB of a workspace that exists, so 31 bits count them.
 template <class Arguments>
-void launch(void (*kernel)(Arguments), const Arguments& arguments, std::uint32_t tasks, cudaStream_t stream) {
-  launch_dependent(reinterpret_cast<const void*>(kernel), {ceil_div(tasks, kWarps), 32 * kWarps, 0}, &arguments,
-                   stream);
+void launch(void (*kernel)(Arguments), KernelArgument argument, std::uint32_t tasks, cudaStream_t stream) {
+  launch_dependent(reinterpret_cast<const void*>(kernel), {ceil_div(tasks, kWarps), 32 * kWarps, 0}, argument, stream);
 }
 
 }  // namespace
@@ -244,7 +243,7 @@ void expand(std::span<const Product> products, const plan::Route& route, std::by
       params.first_tasks[g + 1] += source.tasks() * source.octets;
       to += plan::expanded_bytes(a, route);
     }
-    launch(expand_tokens, params, params.first_tasks.back(), stream);
+    launch(expand_tokens, {params, params.sources, launched.size()}, params.first_tasks.back(), stream);
   });
 }
 
@@ -256,7 +255,7 @@ void expand(const plan::RoutedPlan& plan, std::byte* to, cudaStream_t stream) {
                       static_cast<std::uint32_t>(plan.expanded_rows_apart() / kOctet),
                       ceil_div<std::uint32_t>(experts.masked ? plan.expected_rows : product.a.rows, kOctet)};
   params.source.aligned &= is_aligned(part_of(product.a, experts.a, 1));
-  launch(expand_routed_tokens, params,
+  launch(expand_routed_tokens, KernelArgument(params),
          params.source.tasks() * params.covered_octets * (experts.masked ? experts.count : 1), stream);
 }
 

@@ -232,7 +232,7 @@ void launch(Kernel kernel, const Quantizer& quantizer, const RunExtent& extent, 
     const dim3 grid(ceil_div(extent.rows, threads.y), quantizer.by_row() ? 1 : std::min(pieces, kMostBlocks),
                     std::min(batches - first, +kMostBlocks));
     const Launch arguments{quantizer, first, pieces};
-    launch_dependent(reinterpret_cast<const void*>(kernel), {grid, threads, 0}, &arguments, stream);
+    launch_dependent(reinterpret_cast<const void*>(kernel), {grid, threads, 0}, KernelArgument(arguments), stream);
   }
 }
 

@@ -15,7 +15,7 @@ __device__ __forceinline__ RunPairs round_to_odd(const RunValues& values) {
 #pragma unroll
   for (int i = 0; i < kRunLength / 2; ++i) {
     const auto [even, odd] = bits_as<uint2>(float2{values[2 * i], values[2 * i + 1]});
-    pairs[i] = ptx::permute(even, odd, 0x7632) | __vminu2(ptx::permute(even, odd, 0x5410), 0x00010001);
+    pairs[i] = top_halves(values[2 * i], values[2 * i + 1]) | __vminu2(ptx::permute(even, odd, 0x5410), 0x00010001);
   }
   return pairs;
 }

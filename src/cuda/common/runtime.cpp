@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -42,16 +43,29 @@ DeviceState& state_of(int device) {
 /// Fetched through the runtime, so that the library loads on machines that have no driver.
 struct Driver {
   template <class Function>
-  static Function find(const char* symbol) {
+  static Function find(const char* symbol, int version = 12000) {
     void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion(symbol, &function, 12000, cudaEnableDefault), "looking for the driver");
+    check(cudaGetDriverEntryPointByVersion(symbol, &function, version, cudaEnableDefault), "looking for the driver");
     return reinterpret_cast<Function>(function);
+  }
+
+  static bool is_at_least(int version) {
+    int present = 0;
+    check(cudaDriverGetVersion(&present), "looking for the driver");
+    return present >= version;
   }
 
   PFN_cuCtxGetCurrent_v4000 get_context = find<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
   PFN_cuCtxSetCurrent_v4000 set_context = find<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
   PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map =
       find<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  /// Unlike the runtime's, it takes the size of the arguments.
+  PFN_cuLaunchKernelEx_v11060 launch = find<PFN_cuLaunchKernelEx_v11060>("cuLaunchKernelEx");
+  /// Null before CUDA 12.4.
+  PFN_cuFuncGetParamInfo_v12040 locate_argument =
+      is_at_least(12040) ? find<PFN_cuFuncGetParamInfo_v12040>("cuFuncGetParamInfo", 12040) : nullptr;
+  PFN_cuOccupancyMaxActiveClusters_v11070 resident_clusters =
+      find<PFN_cuOccupancyMaxActiveClusters_v11070>("cuOccupancyMaxActiveClusters");
 };
 
 const Driver& driver() {
@@ -59,18 +73,45 @@ const Driver& driver() {
   return functions;
 }
 
+/// The driver numbers its errors as the runtime does.
+void check_driver(CUresult status, const char* doing) { check(static_cast<cudaError_t>(status), doing); }
+
 struct Launch {
-  Launch(const LaunchSize& size, cudaStream_t stream)
-      : config{size.blocks, size.threads, static_cast<std::size_t>(size.shared_bytes), stream, attributes.data(), 0} {
-    if (current_state->kernels_wait) config.numAttrs = size.cluster > 1 ? 2 : 1;
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {static_cast<unsigned>(size.cluster), 1, 1};
+  Launch(const void* kernel, const LaunchSize& size, cudaStream_t stream) {
+    const auto& [blocks, threads, shared_bytes, cluster] = size;
+    check(cudaGetFuncBySymbol(&function, kernel), "looking for a kernel");
+    attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[0].value.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[1].value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+    config = {
+        blocks.x, blocks.y,          blocks.z, threads.x, threads.y, threads.z, static_cast<unsigned>(shared_bytes),
+        stream,   attributes.data(), 0};
+    if (current_state->kernels_wait) config.numAttrs = cluster > 1 ? 2 : 1;
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config;
+  void send_whole(const void* argument) const {
+    void* arguments = const_cast<void*>(argument);
+    check_driver(driver().launch(&config, function, &arguments, nullptr), "launching a kernel");
+  }
+
+  /// The driver copies a buffer as it is, so an argument that holds tensor maps must follow the padding that aligns it.
+  void send_start(const void* argument, std::size_t bytes) const {
+    constexpr std::size_t kMostBytes = 32764;  // that a kernel's arguments can have
+    std::size_t padding = 0;
+    std::size_t whole = 0;
+    check_driver(driver().locate_argument(function, 0, &padding, &whole), "asking about a kernel");
+    alignas(16) std::array<std::byte, kMostBytes> buffer;
+    std::memcpy(&buffer[padding], argument, bytes);
+    bytes += padding;
+    std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER, buffer.data(), CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes,
+                               CU_LAUNCH_PARAM_END};
+    check_driver(driver().launch(&config, function, nullptr, extra.data()), "launching a kernel");
+  }
+
+  CUfunction function = nullptr;
+  std::array<CUlaunchAttribute, 2> attributes{};
+  CUlaunchConfig config{};
 };
 
 /// That of the portable kernels on the current device.
@@ -156,16 +197,16 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
   });
 }
 
-void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream) {
-  void* arguments = const_cast<void*>(argument);
-  const Launch launch(size, stream);
-  check(cudaLaunchKernelExC(&launch.config, kernel, &arguments), "launching a kernel");
+void launch_dependent(const void* kernel, const LaunchSize& size, KernelArgument argument, cudaStream_t stream) {
+  const Launch launch(kernel, size, stream);
+  if (!argument.used_bytes || driver().locate_argument == nullptr) return launch.send_whole(argument.start);
+  launch.send_start(argument.start, *argument.used_bytes);
 }
 
 int resident_clusters(const void* kernel, const LaunchSize& size) {
   int count = 0;
-  const Launch launch(size, nullptr);
-  check(cudaOccupancyMaxActiveClusters(&count, kernel, &launch.config), "asking about the GPU");
+  const Launch launch(kernel, size, nullptr);
+  check_driver(driver().resident_clusters(&count, launch.function, &launch.config), "asking about the GPU");
   return count;
 }
 

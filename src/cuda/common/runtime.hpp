@@ -4,7 +4,9 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstdint>
+#include <optional>
 
 #include "plan/backend.hpp"
 #include "plan/tma.hpp"
@@ -53,9 +55,22 @@ struct LaunchSize {
 /// How many such clusters the current device runs at once.
 int resident_clusters(const void* kernel, const LaunchSize& size);
 
-/// Launches a kernel of one argument, in a DeviceScope. From Hopper on, it may start before the stream's previous
-/// kernel has ended.
-void launch_dependent(const void* kernel, const LaunchSize& size, const void* argument, cudaStream_t stream);
+/// A kernel's one argument. The host takes a microsecond to send 6 KB of it, so it leaves out what is not used.
+struct KernelArgument {
+  template <class Struct>
+  explicit KernelArgument(const Struct& whole) : start(&whole) {}
+
+  /// One that ends with an array, of which only the first items are used.
+  template <class Struct, class Item, std::size_t Count>
+  KernelArgument(const Struct& whole, const std::array<Item, Count>& last, std::size_t items)
+      : start(&whole), used_bytes(sizeof whole - sizeof last + items * sizeof(Item)) {}
+
+  const void* start;
+  std::optional<std::size_t> used_bytes;
+};
+
+/// Launches a kernel in a DeviceScope. From Hopper on, it may start before the stream's previous kernel has ended.
+void launch_dependent(const void* kernel, const LaunchSize& size, KernelArgument argument, cudaStream_t stream);
 
 /// What one copy by TMA moves to or from shared memory.
 struct Box {

@@ -148,8 +148,8 @@ cudaError_t load_slot_kernels() {
 void sort_slots(const SlotSort& sort, const Context& context) {
   const DeviceScope scope(context.device);
   launch_dependent(sort.ids.is_int64 ? sort_kernel<std::int64_t>(sort.slots) : sort_kernel<std::int32_t>(sort.slots),
-                   {dim3(sort.experts), dim3(std::min(round_up(sort.slots, kLanes), kMostSortThreads)), 0}, &sort,
-                   static_cast<cudaStream_t>(context.stream));
+                   {dim3(sort.experts), dim3(std::min(round_up(sort.slots, kLanes), kMostSortThreads)), 0},
+                   KernelArgument(sort), static_cast<cudaStream_t>(context.stream));
 }
 
 void combine_slots(const SlotCombine& combine, const Context& context) {
@@ -159,7 +159,7 @@ void combine_slots(const SlotCombine& combine, const Context& context) {
   const CombineParams params{combine, across, Divisor::of(across)};
   // The limits on rows and on elements keep the blocks below 2^31.
   launch_dependent(combine_kernel(combine.dtype, combine.weights.dtype, combine.top_k),
-                   {static_cast<unsigned>(shape.rows * across), kCombineThreads, 0}, &params,
+                   {static_cast<unsigned>(shape.rows * across), kCombineThreads, 0}, KernelArgument(params),
                    static_cast<cudaStream_t>(context.stream));
 }
 

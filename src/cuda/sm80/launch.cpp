@@ -44,11 +44,13 @@ GroupParams describe(const Product& product, const plan::Route& route, const std
   return group;
 }
 
-void run(Params& params, const plan::Route& route, const Block& block, std::int64_t blocks, cudaStream_t stream) {
+void run(Params& params, std::size_t groups, const plan::Route& route, const Block& block, std::int64_t blocks,
+         cudaStream_t stream) {
   params.share_shift = std::countr_zero<unsigned>(block.warps_a_tile);
   params.cluster_shift = std::countr_zero<unsigned>(block.cluster);
   launch_dependent(kernel_of(route, block),
-                   {dim3(blocks), dim3(32 * block.warps), shared_bytes(route, block), block.cluster}, &params, stream);
+                   {dim3(blocks), dim3(32 * block.warps), shared_bytes(route, block), block.cluster},
+                   {params, params.groups, groups}, stream);
 }
 
 }  // namespace
@@ -89,7 +91,7 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
       group.first_block = blocks;
       params.block_ends[g] = blocks += group.order.a_parts * group.order.b_parts;
     }
-    run(params, route, block, blocks, stream);
+    run(params, launched.size(), route, block, blocks, stream);
   });
 }
 
@@ -109,7 +111,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.token_step = plan.route.expands ? params.expanded_rows_apart * group.token_stride : experts.a.codes;
   params.tail = block.tail;
-  run(params, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts + block.tail.added(),
+  run(params, 1, plan.route, block, most_strips(plan.routed, block.tokens) * group.order.b_parts + block.tail.added(),
       stream);
 }
 

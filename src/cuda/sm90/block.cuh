@@ -9,7 +9,6 @@ template <Scheme S>
 struct Config {
   static constexpr bool kExchanged = plan::is_fp8_pair(S);
   static constexpr bool kInPlace = plan::reads_a_in_place(S);
-  using Arguments = std::conditional_t<kExchanged, Fp8PairParams, std::conditional_t<kInPlace, InPlaceParams, Params>>;
   static constexpr int kDepth = traits_of(S).depth;
   static constexpr int kRowBytes = traits_of(S).row_bytes;
   static constexpr int kScaleBytes = traits_of(S).scale_bytes;

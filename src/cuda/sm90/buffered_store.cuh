@@ -32,7 +32,6 @@ class BufferedStore {
 
   template <int Tokens>
   __device__ __forceinline__ void send(const Tile& tile) const {
-    const CUtensorMap& map = static_cast<const Fp8PairParams&>(tile.params).result_maps[tile.group_index];
     const int warp = __shfl_sync(~0U, static_cast<int>(multiplier_thread() / 32), 0);
     const ptx::Shared from = __shfl_sync(~0U, start_, 0);
     ptx::fence_async_proxy();
@@ -40,7 +39,7 @@ class BufferedStore {
     if (ptx::elect_one()) {
 #pragma unroll
       for (int box = 0; box < Tokens / kFp8Box; ++box) {
-        ptx::tma_store_box(map,
+        ptx::tma_store_box(tile.group.result_map,
                            {2 * (tile.tokens.first + box * kFp8Box), tile.weights.first + warp * kResultBoxRows, 0},
                            from + box * kBoxStep);
       }

@@ -13,11 +13,12 @@ enum Warp : std::uint8_t { kTokenWarp, kCodeWarp, kFirstScaleWarp };
 static_assert(kFirstScaleWarp + kScaleWarps == kLoaderWarps);
 
 template <Scheme S>
-__device__ __forceinline__ void load_tokens_in_place(const CUtensorMap& map, const Tile& tile, Ring& ring) {
+__device__ __forceinline__ void load_tokens_in_place(const Tile& tile, Ring& ring) {
   // Those of an FP8 pair are rows of b, which L2 must keep only if several tiles read them.
   const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
   const CodeLoader<traits_of(S).token_bytes, Config<S>::kDepth, true, token_box(S), kMaxTokens> loader{
-      tile.group.product.a, tile.params.experts.a, map, tile.group.token_transport, tile.tokens, eviction};
+      tile.group.product.a,       tile.params.experts.a, tile.group.token_map,
+      tile.group.token_transport, tile.tokens,           eviction};
   loader.template load<Config<S>::pause(false)>(tile, ring, [&](int stage) {
     if (S != Scheme::mxfp4_fp8_blocks) return;
     const ptx::Shared after_codes = ring.slot() + round_up(tile.tokens.count, token_box(S)) * kStageK;
@@ -35,10 +36,10 @@ __device__ __forceinline__ void end_tokens() {
 }
 
 template <Scheme S, bool Routed>
-__device__ __forceinline__ void load_tokens(const typename Config<S>::Arguments& params, int block, Ring ring) {
+__device__ __forceinline__ void load_tokens(const Params& params, int block, Ring ring) {
   for_each_tile<S>(params, block, Routed, true, [&](const Tile& tile) {
     if constexpr (Config<S>::kInPlace) {
-      load_tokens_in_place<S>(params.token_maps[tile.group_index], tile, ring);
+      load_tokens_in_place<S>(tile, ring);
     } else {
       load_expanded_tokens<plan::may_need_repair(S), Config<S>::pause(false)>(tile, ring);
     }
@@ -53,12 +54,7 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
   constexpr ptx::Eviction kEviction = Config<S>::kExchanged ? ptx::Eviction::normal : kWeightEviction;
   for_each_tile<S>(params, block, For == Use::experts, For == Use::converting, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows, auto also) {
-      Loader{tile.group.product.b,
-             params.experts.b,
-             params.code_maps[tile.group_index],
-             tile.group.code_transport,
-             rows,
-             kEviction}
+      Loader{tile.group.product.b, params.experts.b, tile.group.code_map, tile.group.code_transport, rows, kEviction}
           .template load<Config<S>::pause(For == Use::converting)>(tile, ring, also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
@@ -94,8 +90,7 @@ __device__ __forceinline__ void load_scales(const Params& params, int block, Rin
 }
 
 template <Scheme S, Use For>
-__device__ __forceinline__ void load(const typename Config<S>::Arguments& params, int block, int warp,
-                                     ptx::Shared start) {
+__device__ __forceinline__ void load(const Params& params, int block, int warp, ptx::Shared start) {
   const Rings<S> rings = rings_of<S>(params, block, For == Use::experts, start);
   if (For == Use::experts) ptx::fence_async_proxy();  // TMA overwrites what the schedule was made in
   if (warp == kTokenWarp) {

@@ -47,8 +47,7 @@ void describe_output(const Product& product, const Params& params, bool exchange
                       params.experts.epilogue.out % bytes == 0);
   };
   group.paired = in_runs_of(2);
-  group.direct = in_runs_of(exchanged ? 4 : 2) && epilogue.dtype != DType::float32 &&
-                 epilogue.row_scale.data == nullptr && epilogue.stride >= 0 && epilogue.stride <= kMostDirectStride;
+  group.direct = in_runs_of(exchanged ? 4 : 2) && suits_direct_store(epilogue);
   group.uniform = exchanged ? epilogue.b_scale.stride == 0 && epilogue.bias.data == nullptr
                             : epilogue.a_scale.stride == 0 && epilogue.row_scale.data == nullptr;
   group.bare = group.uniform && epilogue.bias.data == nullptr;
@@ -56,7 +55,7 @@ void describe_output(const Product& product, const Params& params, bool exchange
 
 /// All of a group but its tiling. `expansion` is the shape of what is at `expanded`, if the route has one.
 void describe_group(const Product& given, const plan::Route& route, const std::byte* expanded, const Matrix& expansion,
-                    std::size_t index, InPlaceParams& params) {
+                    std::size_t index, Params& params) {
   const bool exchanged = plan::is_fp8_pair(route.scheme);
   GroupParams& group = params.groups[index];
   Product& product = group.product = given;
@@ -65,7 +64,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   const Operand weights{product.b, params.experts.b, params.experts.count};
   group.code_transport =
       describe_codes(weights, product.epilogue.gate.half != 0 ? kHalvesBox : weight_box(route.scheme),
-                     swizzles_weights(route.scheme), params.code_maps[index]);
+                     swizzles_weights(route.scheme), group.code_map);
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   const bool has_bytes = keeps_scale_bytes(route.scheme) && product.b.scales != nullptr;
   group.copies_scales = has_bytes && group.scale_transport == Transport::tma && product.epilogue.gate.half == 0;
@@ -77,7 +76,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   group.token_flags = route.expands ? flags_of(expanded, expansion, route) : nullptr;
   if (!plan::reads_a_in_place(route.scheme)) return;
   group.token_transport = describe_codes({product.a, params.experts.a, params.experts.count}, token_box(route.scheme),
-                                         true, params.token_maps[index]);
+                                         true, group.token_map);
   // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
   if (group.token_transport == Transport::async) group.token_transport = Transport::bytes;
   if (exchanged && group.code_transport == Transport::async) group.code_transport = Transport::bytes;
@@ -95,13 +94,12 @@ Quantizes describe_input(const Matrix& a, const Input& input) {
   return cache.dtype == DType::float32 ? Quantizes::rotated_by_float32 : Quantizes::rotated_by_bfloat16;
 }
 
-/// A kernel takes only those of the maps that it may need.
-void run(const Fp8PairParams& params, const plan::Route& route, cudaStream_t stream) {
+void run(const Params& params, std::size_t groups, const plan::Route& route, cudaStream_t stream) {
   const bool converts = route.conversion == plan::Conversion::in_ring;
   const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
   launch_dependent(kernel_of(route.scheme, converts),
                    {dim3(params.schedule.block_count * params.cluster), dim3(threads), kSharedBytes, params.cluster},
-                   &params, stream);
+                   {params, params.groups, groups}, stream);
 }
 
 }  // namespace
@@ -123,7 +121,7 @@ int resident_clusters(int size) {
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
             const GemmOptions& options, cudaStream_t stream) {
-  Fp8PairParams params;
+  Params params;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
@@ -144,10 +142,10 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
         group.tiling = launch.tilings[g];
         group.buffered = launch.buffers_results && group.direct;
         if (group.buffered)
-          encode_tensor_map(params.result_maps[g], plan::results_of(launched[g]), {kSliceBytes, kResultBoxRows, true});
+          encode_tensor_map(group.result_map, plan::results_of(launched[g]), {kSliceBytes, kResultBoxRows, true});
       }
       params.ends_pass = &launched.back() == &products.back() && &launch == &plan.launches().back();
-      run(params, route, stream);
+      run(params, launched.size(), route, stream);
       params.continues_pass = true;
     }
   });
@@ -157,7 +155,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  Fp8PairParams params{};
+  Params params{};
   params.ends_pass = true;
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
@@ -175,7 +173,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
     params.all_rounds = static_cast<std::uint32_t>(
         round_up(most_rounds(plan, params.cuts, params.expert_count, params.schedule.block_count), kMaxRounds));
     for (params.first_round = 0; params.first_round < params.all_rounds; params.first_round += kMaxRounds)
-      run(params, plan.route, stream);
+      run(params, 1, plan.route, stream);
     params.first_expert += params.expert_count;
   }
 }

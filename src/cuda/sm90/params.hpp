@@ -50,9 +50,6 @@ inline constexpr int kHalvesBox = 16;
 /// A warp's part of a tile.
 inline constexpr int kResultBoxRows = kTileRows / kMultiplierWarps;
 
-/// In elements. A direct store counts the bytes of a row in 32 bits.
-inline constexpr std::int64_t kMostDirectStride = std::numeric_limits<std::int32_t>::max();
-
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
   tma,    ///< 16-byte aligned codes, or interleaved scales.
@@ -79,6 +76,9 @@ struct GroupParams {
   const std::byte* expanded;
   const std::uint8_t* token_flags;
   Product product;  ///< For an FP8 pair a and b are exchanged, but not their parts in the epilogue.
+  CUtensorMap code_map;
+  CUtensorMap token_map;   ///< If they are read where they are.
+  CUtensorMap result_map;  ///< If they are buffered.
 };
 
 struct Params {
@@ -104,16 +104,7 @@ struct Params {
   QuantizingInput quantizing;
   plan::Schedule schedule;
   Openings openings;
-  std::array<GroupParams, plan::kMaxGroups> groups;
-  std::array<CUtensorMap, plan::kMaxGroups> code_maps;
-};
-
-struct InPlaceParams : Params {
-  std::array<CUtensorMap, plan::kMaxGroups> token_maps;
-};
-
-struct Fp8PairParams : InPlaceParams {
-  std::array<CUtensorMap, plan::kMaxGroups> result_maps;
+  std::array<GroupParams, plan::kMaxGroups> groups;  ///< Last, since a launch sends only those that it has.
 };
 
 /// Each scheme's kernels are compiled on their own, from instance.cu. Null if it has none that `converts`.
