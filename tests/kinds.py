@@ -106,6 +106,7 @@ PAIRS = [
     ("float16", "fp8"),
     ("bfloat16", "fp8_block"),
     ("nvfp4", "fp8_rows"),
+    ("fp8", "nvfp4"),
     ("fp8", "fp8"),
     ("fp8_block", "fp8_rows"),
     ("fp8", "mxfp4"),  # on the FP8 tensor cores if the weights are prepared

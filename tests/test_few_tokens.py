@@ -114,6 +114,7 @@ def test_these_shapes_reach_the_ways_they_are_named_for(hopper):
     assert "stage by stage" in bs.explain_gemm(x, b, quantize_a="mxfp8")
     assert "into shared memory" in bs.explain_gemm(in_spans(x, 2), b, quantize_a="mxfp8", spans=True)
     assert "into shared memory" in bs.explain_gemm(*hopper.pair(("mxfp6_e2m3", "nvfp4"), (5, 70, 1984)))
+    assert "in registers" in bs.explain_gemm(*hopper.pair(("fp8", "nvfp4"), SHAPES["cut"]))
     assert "into the ring" in bs.explain_gemm(*hopper.pair(("bfloat16", "mxfp8"), (13, 70_016, 128)))
     plan = bs.explain_gemm(*hopper.pair(("bfloat16", "mxfp4"), SHAPES["cut"]), quantize_a="mxfp8")
     assert "into the ring" in plan

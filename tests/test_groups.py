@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -58,6 +59,21 @@ def test_more_groups_than_one_launch_takes(place, kinds, most_tokens):
     shapes = np.random.default_rng(0).integers((0, 1, 1), (most_tokens + 1, 200, 12), (19, 3)) * (1, 1, 32)
     a, b = zip(*(place.pair(kinds, shape, i, LAYOUTS[i % 2]) for i, shape in enumerate(shapes)), strict=True)
     place.check(a, b, alpha=1)
+
+
+@pytest.mark.parametrize("m", [5, 40])
+@each("kinds", [("nvfp4", "nvfp4"), ("bfloat16", "mxfp4"), ("fp8", "fp8")])
+def test_each_count_of_groups_is_sent_whole(gpu, kinds, m):
+    # A launch leaves out the arguments that it does not use, and a graph must keep the rest.
+    a, b = zip(*(gpu.pair(kinds, (m + i % 3, 72 + 8 * i, 160), i) for i in range(18)), strict=True)
+    launches = []
+    for count in range(1, len(a) + 1):
+        expected = gpu.check(a[:count], b[:count], alpha=1)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            launches.append((graph, gpu.multiply(a[:count], b[:count], alpha=1), expected))
+    for graph, captured, expected in launches:
+        graph.replay()
+        assert all(map(torch.equal, captured, expected))
 
 
 @pytest.mark.parametrize("most_tokens", [16, 90])

@@ -49,7 +49,7 @@ def test_scales_and_terms_of_each_expert(target, kinds, mode, path):
 
 @pytest.mark.parametrize("path", FEW_AND_MANY)
 @pytest.mark.parametrize("gap", [16, 3])
-@each("kinds", [("bfloat16", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8_rows", "fp8_block")])
+@each("kinds", [("bfloat16", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8", "mxfp4"), ("fp8_rows", "fp8_block")])
 def test_strided_experts(place, kinds, gap, mode, path):
     def spread(array):
         *leading, rows, columns = array.shape

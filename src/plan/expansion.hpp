@@ -31,11 +31,13 @@ constexpr std::int64_t expanded_bytes(const Matrix& a, const Route& route) {
 
 /// Whether the same operands could need an expansion if they had fewer rows. Callers may keep one workspace for all.
 constexpr bool spares_expansion(const Route& route) {
-  return is_ordered(route.scheme) || route.scheme == Scheme::mxfp4_fp8 || route.conversion == Conversion::in_ring;
+  return is_ordered(route.scheme) || route.scheme == Scheme::mxfp4_fp8 || route.conversion == Conversion::in_ring ||
+         route.conversion == Conversion::widened;
 }
 
 constexpr Route expanding(Route route) {
   route.expands = true;
+  route.conversion = Conversion::none;
   return route;
 }
 

@@ -119,8 +119,8 @@ std::optional<Passes> plan_quantizing_pass(std::vector<Product> products, const 
 
 std::string describe(const Passes& passes, Backend backend, const Hardware& hardware, const GemmOptions& options) {
   constexpr std::array kNames{"wide", "narrow", "tiled", "generic", "native"};
-  constexpr std::array kConversions{"", "; a is converted into shared memory", "; a is rounded stage by stage",
-                                    "; a is converted into the ring"};
+  constexpr std::array kConversions{"", "; a is widened in registers", "; a is converted into shared memory",
+                                    "; a is rounded stage by stage", "; a is converted into the ring"};
   std::string text;
   for (const Passes::Pass& pass : passes.passes) {
     const Route& route = pass.route;

@@ -52,6 +52,8 @@ Route route_of(const Product& product, Kernels kernels) {
   }
   // A stage is summed before its FP32 scale is applied, and the range of an MX operand could overflow that sum.
   if (a.kind == Kind::fp8_block || (is_mx(a.kind) && b.kind == Kind::fp8_block)) return kGeneric;
+  if (narrow && a.kind == Kind::fp8 && can_widen(scheme) && can_stream(a))
+    return {Kernel::narrow, scheme, false, false, {}, Conversion::widened};
   const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
   const Kernel kernel = narrow ? Kernel::narrow : kernels.otherwise;
   return {kernel, scheme, kernel == Kernel::wide || !is_dense(a.kind) || !can_stream(a), splits};

@@ -60,8 +60,11 @@ constexpr bool may_need_repair(Scheme scheme) {
 /// Whether the wide kernel has Conversion::in_ring.
 constexpr bool can_convert_in_ring(Scheme scheme) { return !reads_a_in_place(scheme) && !decodes_fp8_blocks(scheme); }
 
-/// Whether the narrow kernel has the other conversions.
+/// Whether the narrow kernel has Conversion::held and Conversion::rounded.
 constexpr bool can_convert_narrowly(Scheme scheme) { return scheme < Scheme::e4m3_bf16; }
+
+/// Whether it has Conversion::widened.
+constexpr bool can_widen(Scheme scheme) { return scheme == Scheme::nvfp4_f16 || scheme == Scheme::mxfp4_bf16; }
 
 /// Returns visit<scheme>().
 template <int First = 0, class Visit>
@@ -87,9 +90,11 @@ struct Native {
   auto operator<=>(const Native&) const = default;
 };
 
-/// How a kernel on Hopper decodes or quantizes a few tokens itself. The first two are the narrow one's, for an octet.
+/// How a kernel decodes or quantizes a few tokens itself. Only Hopper has the last three, and two of those are the
+/// narrow kernel's, for an octet.
 enum class Conversion : std::uint8_t {
   none,
+  widened,  ///< The narrow kernel reads fp8 where it is, and each warp widens that in its registers.
   held,     ///< A block converts them once, into shared memory. The blocks of a cluster share that out along K.
   rounded,  ///< Each warp rounds BF16 to MXFP8 for itself, a stage at a time.
   in_ring,  ///< Warps of the wide kernel convert each stage into its ring.

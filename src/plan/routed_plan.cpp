@@ -24,9 +24,9 @@ Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t ex
   hints.expected_m = expected;
   Kernels kernels{allows_narrow(hints) && most_blocks <= kMaxExtent, main_kernel(backend), options.batch_invariant};
   kernels.narrow &= route_of(second, kernels).kernel == Kernel::narrow;
-  Route route = route_of(first, kernels);
-  route.expands |= route_of(second, kernels).expands || (experts.sources != nullptr && route.kernel != Kernel::generic);
-  return route;
+  const Route route = route_of(first, kernels);
+  const bool gathers = experts.sources != nullptr && route.kernel != Kernel::generic;
+  return gathers || route_of(second, kernels).expands ? expanding(route) : route;
 }
 
 }  // namespace

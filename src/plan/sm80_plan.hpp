@@ -26,9 +26,9 @@ inline constexpr int kMostSharedBytes = 99 * 1024;
 inline constexpr int kPartStride = kTileRows + 4;
 
 /// Two slots of tokens, for each warp or for all. At the end, the same memory holds the warps' sums.
-constexpr int shared_bytes(Scheme scheme, int tokens, int warps) {
+constexpr int shared_bytes(int token_bits, int tokens, int warps) {
   const int slots = tokens > kNarrowTokens ? 2 : 2 * warps;
-  return tokens * std::max(slots * kStageK * (is_fp8_pair(scheme) ? 1 : 2), warps * kPartStride * 4);
+  return tokens * std::max(slots * kStageK * token_bits / 8, warps * kPartStride * 4);
 }
 
 /// The last blocks of experts run while the GPU empties. So that they end sooner, each is replaced by `1 << shift`, in

@@ -42,7 +42,7 @@ std::int64_t cycles_to_beat(const Plan& plan) { return plan.cycles - plan.cycles
 /// Takes one way of cutting every group into the plan, if it is quicker.
 void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, std::int64_t reading,
               const Hardware& hardware, Plan& plan) {
-  const int clusters = cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster];
+  const int clusters = std::min(cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster], kMaxBlocks);
   std::array<Workload, kMaxGroups> storage{};
   const std::span workloads(storage.data(), tilings.size());
   std::int64_t tiles = 0;
@@ -56,7 +56,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
     workloads[g].cost = std::max(workloads[g].cost, reading + ending_cycles(tilings[g].tokens, cluster));
   }
   if (cluster > 1) {
-    if (tiles > std::min(clusters, Schedule::kMaxBlocks)) return;
+    if (tiles > clusters) return;
     const std::int64_t dearest = std::ranges::max(workloads, {}, &Workload::cost).cost;
     for (Workload& workload : workloads) workload.cost = dearest;  // so that no cluster is given two tiles
   }
@@ -78,7 +78,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
 void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std::int64_t reading,
                            const Hardware& hardware, Plan& plan) {
   constexpr int kStartCycles = 4000;  // in which the second launch's blocks have nothing to multiply
-  const int blocks = std::min(hardware.multiprocessors, Schedule::kMaxBlocks);
+  const int blocks = std::min(hardware.multiprocessors, kMaxBlocks);
   const Workload all{tiling.strips * tiling.bands, tile_cycles(traits, tiling, 1)};
   const int rounds = all.tiles / blocks;
   const int rest = all.tiles % blocks;
@@ -163,16 +163,17 @@ GemmOptions as_expected(std::span<const Problem> problems, Scheme scheme, const 
 SharedLayout lay_out(Scheme scheme, int tokens, int reserved) {
   const SchemeTraits traits = traits_of(scheme);
   // Deeper queues of weights only delay the loads that are needed first.
-  const int most = traits.one_ring && tokens <= 64 ? kMaxSlots : 4;
+  const int most = traits.one_ring && tokens <= 64 ? 5 : 4;
+  const int most_weights = tokens <= kNarrowTokens && traits.row_bytes > kStageK / 2 ? 3 : most;
   SharedLayout layout{static_cast<std::uint8_t>(round_up(tokens, token_box(scheme)) / kOctet), 2, 1};
-  const auto grow = [&](std::uint8_t& slots) {
+  const auto grow = [&](std::uint8_t& slots, int bound) {
     ++slots;
-    if (slots > most || layout.bytes(traits) > kSharedBytes - reserved) --slots;
+    if (slots > bound || layout.bytes(traits) > kSharedBytes - reserved) --slots;
   };
   // A slot of decoded weights is free again as soon as it is in registers, a stage sooner than a slot of tokens.
   for (int i = 0; i < most; ++i) {
-    grow(layout.weight_slots);
-    grow(layout.token_slots);
+    grow(layout.weight_slots, most_weights);
+    grow(layout.token_slots, most);
   }
   if (traits.one_ring) layout.weight_slots = layout.token_slots = std::min(layout.weight_slots, layout.token_slots);
   return layout;

@@ -16,11 +16,12 @@ namespace blockscale::plan::sm90 {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kMaxTokens = 256;
+inline constexpr int kMaxBlocks = 144;  ///< The multiprocessors of a whole Hopper chip.
 
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
 inline constexpr int kTermBytes = 2 * kMaxTokens * sizeof(float);  ///< For the epilogue.
-inline constexpr int kMaxSlots = 6;
+inline constexpr int kMaxSlots = 6;                                ///< A ring has barriers for this many.
 
 /// The bounds on a tile's tokens that are tried. Large tiles are the least work, and small ones share out more evenly.
 inline constexpr std::array kTileSizes{256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16};
@@ -49,7 +50,7 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
       {128, 256, 1024, 32, false, 1100, 128},               // e4m3_blocks_bf16
       {128, 256, 0, 32, false, 400},                        // e4m3_f16
       {128, 256, 1024, 32, false, 800, 128},                // e4m3_blocks_f16
-      {128, 128, 0, 64, true, 300},                         // fp8_plain
+      {128, 128, 0, 64, true, 370},                         // fp8_plain
       {128, 128, 1024, 64, true, 420},                      // fp8_blocks
       {128, 128, 1536, 64, true, 500},                      // fp8_row_blocks
       {64, 256, 1024, 32, false, 720},                      // nvfp4_bf16_ordered
@@ -192,7 +193,7 @@ struct alignas(16) Opening {
   }
 };
 
-using Openings = std::array<Opening, Schedule::kMaxBlocks>;
+using Openings = std::array<Opening, kMaxBlocks>;
 
 struct Launch {
   Schedule schedule;  ///< Of clusters, if tiles are cut along K. Each then has one tile.

@@ -270,6 +270,37 @@ TEST(Plan, LargeFp8PairsLeaveTheNarrowKernelAfterOneOctet) {
   EXPECT_EQ(kernel(1, 20000), Kernel::wide);
 }
 
+TEST(Plan, AlignedFp8TokensAreWidenedForFourBitWeights) {
+  const auto widens = [](const Product& product) {
+    const Route route = passes_of(product).passes.at(0).route;
+    return route.conversion == Conversion::widened && route.kernel == Kernel::narrow && !route.expands;
+  };
+  for (const Kind b : {Kind::nvfp4, Kind::mxfp4}) {
+    EXPECT_TRUE(widens(product(Kind::fp8, b, 8, 20000, 7168)));
+    EXPECT_TRUE(widens(product(Kind::fp8, b, 16, 5120, 2880)));
+    EXPECT_FALSE(widens(product(Kind::fp8, b, 16, 20000, 7168)));
+    EXPECT_FALSE(widens(product(Kind::fp8, b, 17, 5120, 2880)));
+    Product unaligned = product(Kind::fp8, b, 8, 5120, 2880);
+    unaligned.a.code_stride += 8;
+    EXPECT_FALSE(widens(unaligned));
+  }
+  EXPECT_FALSE(widens(product(Kind::fp8, Kind::mxfp6_e2m3, 8, 5120, 2880)));
+}
+
+TEST(Plan, Fp8TokensAreExpandedUnlessAllExpertsAreAligned) {
+  alignas(16) const std::array<std::uint8_t, 4096> tokens{};
+  for (const int step : {1024, 1032}) {
+    RoutedProduct routed{product(Kind::fp8, Kind::mxfp4, 4, 200, 256), Experts::none()};
+    routed.experts.count = 3;
+    routed.experts.masked = true;
+    routed.experts.a.codes = step;
+    routed.product.a.codes = tokens.data();
+    const Route route = plan_routed(routed, Backend::sm90, {}).route;
+    EXPECT_EQ(route.expands, step % 16 != 0);
+    EXPECT_EQ(route.conversion, route.expands ? Conversion::none : Conversion::widened);
+  }
+}
+
 TEST(Plan, TheWideKernelConvertsTwoOctetsOrThoseForWeightsOfAByte) {
   const auto in_ring = [](Kind a, Kind b, int m, int n = 2048) {
     return passes_of(product(a, b, m, n, 7168)).passes.at(0).route.conversion == Conversion::in_ring;

@@ -249,20 +249,24 @@ struct E4m3ToBf16 : MxDecoder<8> {
     return byte < kLargeEnough && (any & 0x7F7F7F7FU) != 0 ? kTooLarge : byte;
   }
 
+  /// With no scale.
+  __device__ static uint4 widen(const Codes<8>& codes, int eighth) {
+    const std::array<float2, 4> v = to_floats(codes, eighth);
+    return {top_halves(v[0].x, v[2].x), top_halves(v[1].x, v[3].x), top_halves(v[0].y, v[2].y),
+            top_halves(v[1].y, v[3].y)};
+  }
+
   __device__ static uint4 decode(const Codes<8>& codes, const Scale& scale, int eighth) {
-    const std::array<float2, 4> v = widen(codes, eighth);
-    return times({top_halves(v[0].x, v[2].x), top_halves(v[1].x, v[3].x), top_halves(v[0].y, v[2].y),
-                  top_halves(v[1].y, v[3].y)},
-                 scale);
+    return times(widen(codes, eighth), scale);
   }
 
   __device__ static uint4 decode_in_order(const Codes<8>& codes, const Scale& scale, int eighth) {
-    const std::array<float2, 4> v = widen(codes, eighth);
+    const std::array<float2, 4> v = to_floats(codes, eighth);
     return times(each_pair({0, 1, 2, 3}, [&](std::uint32_t i) { return top_halves(v[i].x, v[i].y); }), scale);
   }
 
  private:
-  __device__ static std::array<float2, 4> widen(const Codes<8>& codes, int eighth) {
+  __device__ static std::array<float2, 4> to_floats(const Codes<8>& codes, int eighth) {
     const auto two = [&](int i) { return __half22float2(e4m3_pair(codes[2 * eighth + i / 2], i % 2)); };
     return {two(0), two(1), two(2), two(3)};
   }
@@ -279,10 +283,14 @@ struct E4m3ToF16 {
 
   __device__ static Scale scale(std::uint32_t /*bytes*/) { return {}; }
 
-  __device__ static uint4 decode(const Codes<8>& codes, const Scale& /*scale*/, int eighth) {
+  __device__ static uint4 widen(const Codes<8>& codes, int eighth) {
     const std::uint32_t even = __byte_perm(codes[2 * eighth], codes[2 * eighth + 1], 0x6240);
     const std::uint32_t odd = __byte_perm(codes[2 * eighth], codes[2 * eighth + 1], 0x7351);
     return bits_as<uint4>(std::array{e4m3_pair(even, 0), e4m3_pair(even, 1), e4m3_pair(odd, 0), e4m3_pair(odd, 1)});
+  }
+
+  __device__ static uint4 decode(const Codes<8>& codes, const Scale& /*scale*/, int eighth) {
+    return widen(codes, eighth);
   }
 
   __device__ static uint4 decode_in_order(const Codes<8>& codes, const Scale& /*scale*/, int eighth) {

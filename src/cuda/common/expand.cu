@@ -243,7 +243,7 @@ void expand(std::span<const Product> products, const plan::Route& route, std::by
       params.first_tasks[g + 1] += source.tasks() * source.octets;
       to += plan::expanded_bytes(a, route);
     }
-    launch(expand_tokens, {params, params.sources, launched.size()}, params.first_tasks.back(), stream);
+    launch(expand_tokens, {params, params.sources.data() + launched.size()}, params.first_tasks.back(), stream);
   });
 }
 

@@ -117,7 +117,7 @@ struct Launch {
 /// That of the portable kernels on the current device.
 int ptx_version() {
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, sm80::kernel<plan::Scheme::nvfp4_f16>(false, plan::kOctet)),
+  check(cudaFuncGetAttributes(&attributes, sm80::kernel<plan::Scheme::nvfp4_f16>({}, plan::kOctet)),
         "asking about a kernel");
   return attributes.ptxVersion;
 }

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -60,10 +60,10 @@ struct KernelArgument {
   template <class Struct>
   explicit KernelArgument(const Struct& whole) : start(&whole) {}
 
-  /// One that ends with an array, of which only the first items are used.
-  template <class Struct, class Item, std::size_t Count>
-  KernelArgument(const Struct& whole, const std::array<Item, Count>& last, std::size_t items)
-      : start(&whole), used_bytes(sizeof whole - sizeof last + items * sizeof(Item)) {}
+  /// The kernel uses nothing from `end` on.
+  template <class Struct>
+  KernelArgument(const Struct& whole, const void* end)
+      : start(&whole), used_bytes(static_cast<const std::byte*>(end) - static_cast<const std::byte*>(start)) {}
 
   const void* start;
   std::optional<std::size_t> used_bytes;

@@ -9,12 +9,15 @@
 
 namespace blockscale::cuda::sm80 {
 
+template <Scheme S>
+using OctetStream = Stream<S, TokenType::as_multiplied, 1>;
+
 // Both ways wait for the previous kernel and sum the warp's share of a tile. Together a warp's lanes return a bit for
 // each token that BF16 may not hold, among the stages that the warp has summed.
 
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t sum_held(const Params& params, const Work& work, const WarpTile& tile,
-                                                  ptx::Shared shared, Stream<S, false, 1>& stream) {
+                                                  ptx::Shared shared, OctetStream<S>& stream) {
   __shared__ std::array<std::uint32_t, kNarrowWarps> unfit_of_warp;
   std::uint32_t unfit = 0;
 #pragma unroll 1
@@ -38,7 +41,7 @@ __device__ __forceinline__ std::uint32_t sum_held(const Params& params, const Wo
 
 template <Scheme S>
 __device__ __forceinline__ std::uint32_t sum_rounded(const Params& params, const Work& work, const WarpTile& tile,
-                                                     ptx::Shared shared, Stream<S, false, 1>& stream) {
+                                                     ptx::Shared shared, OctetStream<S>& stream) {
   bool unfit = false;
   const RoundedSlots tokens(work, own_warp(), shared, params.quantizing.rule, unfit);
   ptx::wait_for_previous_kernel();
@@ -61,7 +64,7 @@ __global__ __launch_bounds__(32 * kNarrowWarps,
   const auto exchange = [&] { return Exchange(kHolds ? params.cluster_shift : 0, work, exchanged); };
   exchange().start();
   const WarpTile tile = exchange().summed_tile();
-  Stream<S, false, 1> stream(params, work, tile.weights.first);
+  OctetStream<S> stream(params, work, tile.weights.first);
   if (DecoderOf<S>::kBits < 8) stream.prefetch(tile.share.index);
   prefetch_terms(params, work, stored_tile());
 

@@ -3,6 +3,6 @@
 
 namespace blockscale::cuda::sm80 {
 
-template const void* kernel<plan::Scheme::BLOCKSCALE_SCHEME>(bool splits, int tokens);
+template const void* kernel<plan::Scheme::BLOCKSCALE_SCHEME>(const plan::Route& route, int tokens);
 
 }  // namespace blockscale::cuda::sm80

@@ -9,11 +9,12 @@
 
 namespace blockscale::cuda::sm80 {
 
-template <Scheme S, bool Splits, int Tokens>
+template <Scheme S, TokenType Type, int Tokens>
 __global__ __launch_bounds__(32 * most_warps(Tokens),
                              kResidentBlocks) void mma_gemm(const __grid_constant__ Params params) {
   constexpr int kOctets = Tokens / kOctet;
-  static_assert(shared_bytes(S, Tokens, most_warps(Tokens)) <= kMostSharedBytes);
+  constexpr int kTokenBits = Type == TokenType::fp8 ? 8 : 16;
+  static_assert(shared_bytes(kTokenBits, Tokens, most_warps(Tokens)) <= kMostSharedBytes);
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): dynamic shared memory has no other spelling
   extern __shared__ __align__(256) float shared_memory[];
   const bool routed = params.experts.sizes != nullptr;
@@ -21,8 +22,8 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
   if (work.tokens.count == 0) return;
   const int warp = own_warp();
   const auto tile = WarpTile::of<Tokens>(work, work.band, warp);
-  const TokenSlots<plan::is_fp8_pair(S) ? 8 : 16, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
-  Stream<S, Splits, kOctets> stream(params, work, tile.weights.first);
+  const TokenSlots<kTokenBits, kOctets> tokens(work, warp, ptx::shared_address(shared_memory));
+  Stream<S, Type, kOctets> stream(params, work, tile.weights.first);
   stream.prefetch(tile.share.index);
   prefetch_terms(params, work, tile);
 
@@ -52,14 +53,21 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
 }
 
 template <Scheme S>
-const void* kernel(bool splits, int tokens) {
-  const auto of = [&]<bool Splits> {
-    return reinterpret_cast<const void*>(tokens == kOctet       ? mma_gemm<S, Splits, kOctet>
-                                         : tokens == 2 * kOctet ? mma_gemm<S, Splits, 2 * kOctet>
-                                                                : mma_gemm<S, Splits, kTiledTokens>);
+const void* kernel(const plan::Route& route, int tokens) {
+  const auto of = [&]<TokenType Type, bool Tiles>() -> const void* {
+    if (tokens == kOctet) return reinterpret_cast<const void*>(mma_gemm<S, Type, kOctet>);
+    if (tokens == 2 * kOctet) return reinterpret_cast<const void*>(mma_gemm<S, Type, 2 * kOctet>);
+    if constexpr (Tiles) return reinterpret_cast<const void*>(mma_gemm<S, Type, kTiledTokens>);
+    return nullptr;
   };
-  if (!splits) return of.template operator()<false>();
-  if constexpr (DecoderOf<S>::kHasLimits) return of.template operator()<true>();
+  if (route.splits) {
+    if constexpr (DecoderOf<S>::kHasLimits) return of.template operator()<TokenType::split, true>();
+  } else if (route.conversion == plan::Conversion::widened) {
+    if constexpr (plan::can_widen(S)) return of.template operator()<TokenType::fp8, false>();
+  } else {
+    constexpr TokenType kType = plan::is_fp8_pair(S) ? TokenType::fp8 : TokenType::as_multiplied;
+    return of.template operator()<kType, true>();
+  }
   return nullptr;
 }
 

@@ -20,9 +20,9 @@ const void* kernel_of(const plan::Route& route, const Block& block) {
                              : plan::uses_fp16(S)         ? Scheme::e4m3_f16
                                                           : Scheme::e4m3_bf16;
     if constexpr (is_built(Backend::sm90) && plan::can_convert_narrowly(S)) {
-      if (route.conversion != Conversion::none) return converting_kernel<S>(route.conversion);
+      if (route.conversion > Conversion::widened) return converting_kernel<S>(route.conversion);
     }
-    return kernel<kLoop>(route.splits, block.tokens);
+    return kernel<kLoop>(route, block.tokens);
   });
 }
 
@@ -50,7 +50,7 @@ void run(Params& params, std::size_t groups, const plan::Route& route, const Blo
   params.cluster_shift = std::countr_zero<unsigned>(block.cluster);
   launch_dependent(kernel_of(route, block),
                    {dim3(blocks), dim3(32 * block.warps), shared_bytes(route, block), block.cluster},
-                   {params, params.groups, groups}, stream);
+                   {params, params.groups.data() + groups}, stream);
 }
 
 }  // namespace
@@ -64,6 +64,7 @@ cudaError_t load_kernels(bool on_hopper) {
     const auto scheme = static_cast<Scheme>(index);
     for (const int tokens : {plan::kOctet, plan::kNarrowTokens, kTiledTokens}) {
       for (const bool splits : {false, true}) allow({{}, scheme, false, splits}, {tokens, 1});
+      allow({{}, scheme, false, false, {}, Conversion::widened}, {tokens, 1});
       if (!is_built(Backend::sm90) || !on_hopper || tokens != plan::kOctet || !plan::can_convert_narrowly(scheme))
         continue;
       for (const Conversion conversion : {Conversion::held, Conversion::rounded})

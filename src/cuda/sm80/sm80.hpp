@@ -45,9 +45,9 @@ struct Params {
 
 /// For a Block's tokens. Null if no product takes that route. It is compiled from instance.cu.
 template <plan::Scheme S>
-const void* kernel(bool splits, int tokens);
+const void* kernel(const plan::Route& route, int tokens);
 
-/// The same for routes that convert their tokens, from converting/instance.cu. Only Hopper has these.
+/// The same for routes that hold or round their tokens, from converting/instance.cu. Only Hopper has these.
 template <plan::Scheme S>
 const void* converting_kernel(plan::Conversion conversion);
 

@@ -10,13 +10,20 @@ using plan::kOctet;
 using plan::kStageK;
 using plan::Scheme;
 
+/// What a kernel finds in its slots of tokens.
+enum class TokenType : std::uint8_t {
+  as_multiplied,
+  split,  ///< FP16, to be multiplied as two BF16 parts.
+  fp8,    ///< To be widened, even beside FP8 weights: only wgmma has tensor cores for that, and Ampere has none.
+};
+
 /// A lane has one run in each stage of every eighth weight row, and the same run of every eighth token.
 /// Past the last row it repeats that one, whose sums are not stored.
-template <Scheme S, bool Splits, int Octets>
+template <Scheme S, TokenType Type, int Octets>
 class Stream {
   using Decoder = DecoderOf<S>;
-  /// Ampere has no FP8 tensor cores, and Hopper has them only for wgmma, so FP8 tokens too are widened to FP16.
-  static constexpr bool kFp8Tokens = plan::is_fp8_pair(S);
+  static constexpr bool kFp16 = plan::uses_fp16(S) || plan::is_fp8_pair(S);
+  static constexpr bool kSplits = Type == TokenType::split;
   static constexpr int kBits = Decoder::kBits;
   static constexpr int kRows = kTileRows / 8;
 
@@ -127,7 +134,7 @@ class Stream {
   [[nodiscard]] __device__ bool is_strained() const { return strain_ >= kTooLarge; }
 
  private:
-  static constexpr int kLead = kFp8Tokens ? 1 : 2;  ///< The stages that are then left.
+  static constexpr int kLead = plan::is_fp8_pair(S) ? 1 : 2;  ///< The stages that are then left.
 
   /// The registers hold two stages of narrow codes. Of bytes they hold one, whose halves are loaded in turn.
   static constexpr int kBatches = kBits == 8 ? 2 : 1;
@@ -198,7 +205,7 @@ class Stream {
   [[nodiscard]] __device__ __forceinline__ TokenScales load_token_scales(int stage) const {
     TokenScales scales;
     scales.fill(1.0F);
-    const bool exist = kFp8Tokens && a_.kind == Kind::fp8_block;
+    const bool exist = plan::is_fp8_pair(S) && a_.kind == Kind::fp8_block;
 #pragma unroll
     for (int t = 0; t < 2 * Octets && exist; ++t) {
       const int row = token_rows_.first +
@@ -238,9 +245,12 @@ class Stream {
   /// An eighth of the lane's run of an octet of tokens, in the order of `decode`.
   template <class Tokens>
   __device__ __forceinline__ static uint4 read_tokens(const Tokens& tokens, int octet, int eighth) {
-    if constexpr (kFp8Tokens) {
-      const uint4 codes = tokens.read(octet, eighth / 2);
-      return E4m3ToF16::decode_in_order({codes.x, codes.y, codes.z, codes.w}, {}, eighth % 2);
+    if constexpr (Type == TokenType::fp8) {
+      using Widening = std::conditional_t<kFp16, E4m3ToF16, E4m3ToBf16>;
+      const uint4 half = tokens.read(octet, eighth / 2);
+      const Codes<8> codes{half.x, half.y, half.z, half.w};
+      if constexpr (kInOrder) return Widening::decode_in_order(codes, Widening::scale(Widening::kBlank), eighth % 2);
+      return Widening::widen(codes, eighth % 2);
     } else {
       return Tokens::kDecoded || kInOrder ? tokens.read(octet, eighth) : reorder(tokens.read(octet, eighth));
     }
@@ -281,15 +291,15 @@ class Stream {
         const uint4 lower = decode<Folds>(loaded.codes[i + 1], scales[i + 1], eighth);
 #pragma unroll
         for (int o = 0; o < Octets; ++o) {
-          multiply_eighth(into[i / 2][o], upper, lower, Splits ? bf16_part(tokens[o], 0) : tokens[o]);
-          if (Splits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
+          multiply_eighth(into[i / 2][o], upper, lower, kSplits ? bf16_part(tokens[o], 0) : tokens[o]);
+          if (kSplits) multiply_eighth(into[i / 2][o], upper, lower, bf16_part(tokens[o], 1));
         }
       }
     }
   }
 
   __device__ __forceinline__ static void multiply_eighth(mma::Sums& into, uint4 upper, uint4 lower, uint4 tokens) {
-    constexpr auto kInstruction = plan::uses_fp16(S) || kFp8Tokens ? mma::f16 : mma::bf16;
+    constexpr auto kInstruction = kFp16 ? mma::f16 : mma::bf16;
     kInstruction(into, {upper.x, lower.x, upper.y, lower.y}, {tokens.x, tokens.y});
     kInstruction(into, {upper.z, lower.z, upper.w, lower.w}, {tokens.z, tokens.w});
   }

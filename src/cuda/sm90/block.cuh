@@ -18,9 +18,11 @@ struct Config {
                 kScaleBytes == DecoderOf<S>::kScaleBytes * kStageK / kRun * kTileRows);
 
   /// The stages after which the loaders wait for Beginning, or 0. Weights of a byte need all the time that they can
-  /// get, unless converters have code to fetch meanwhile. The loops with block scales announce none.
-  static constexpr int pause(bool converts) {
-    return kBlockScales ? 0 : DecoderOf<S>::kBits < 8 ? 2 : converts ? 3 : 0;
+  /// get, unless converters have code to fetch meanwhile, or angles too. The loops with block scales announce none.
+  __device__ static int pause(const Params& params, bool converts) {
+    if (kBlockScales) return 0;
+    if (DecoderOf<S>::kBits < 8) return 2;
+    return !converts ? 0 : params.quantizes > Quantizes::plain ? 1 : 3;
   }
 
   __device__ static bool has_scale_warps(const Params& params) {
@@ -73,7 +75,7 @@ struct Rings {
     if (!ptx::elect_one()) return;
     Ring::init_slot(start + kBarrierPlace, warp, warp < kMaxSlots ? weight_fillers : token_fillers, kMultiplierWarps);
     if (plan::may_need_repair(S)) *shared_at<bool>(kFlaggedPlace) = false;
-    if (Config<S>::pause(converts) != 0) Beginning::init();
+    if (Config<S>::pause(params, converts) != 0) Beginning::init();
     ptx::fence_barrier_init();
   }
 };

@@ -32,6 +32,7 @@ class BufferedStore {
 
   template <int Tokens>
   __device__ __forceinline__ void send(const Tile& tile) const {
+    const CUtensorMap& map = tile.params.map(tile.group, kResultMap);
     const int warp = __shfl_sync(~0U, static_cast<int>(multiplier_thread() / 32), 0);
     const ptx::Shared from = __shfl_sync(~0U, start_, 0);
     ptx::fence_async_proxy();
@@ -39,7 +40,7 @@ class BufferedStore {
     if (ptx::elect_one()) {
 #pragma unroll
       for (int box = 0; box < Tokens / kFp8Box; ++box) {
-        ptx::tma_store_box(tile.group.result_map,
+        ptx::tma_store_box(map,
                            {2 * (tile.tokens.first + box * kFp8Box), tile.weights.first + warp * kResultBoxRows, 0},
                            from + box * kBoxStep);
       }

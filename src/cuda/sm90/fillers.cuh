@@ -17,9 +17,9 @@ __device__ __forceinline__ void load_tokens_in_place(const Tile& tile, Ring& rin
   // Those of an FP8 pair are rows of b, which L2 must keep only if several tiles read them.
   const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
   const CodeLoader<traits_of(S).token_bytes, Config<S>::kDepth, true, token_box(S), kMaxTokens> loader{
-      tile.group.product.a,       tile.params.experts.a, tile.group.token_map,
+      tile.group.product.a,       tile.params.experts.a, tile.params.map(tile.group, kTokenMap),
       tile.group.token_transport, tile.tokens,           eviction};
-  loader.template load<Config<S>::pause(false)>(tile, ring, [&](int stage) {
+  loader.load(tile, ring, Config<S>::pause(tile.params, false), [&](int stage) {
     if (S != Scheme::mxfp4_fp8_blocks) return;
     const ptx::Shared after_codes = ring.slot() + round_up(tile.tokens.count, token_box(S)) * kStageK;
     copy_token_scales<32>(tile, stage, static_cast<int>(threadIdx.x % 32), after_codes);
@@ -41,7 +41,7 @@ __device__ __forceinline__ void load_tokens(const Params& params, int block, Rin
     if constexpr (Config<S>::kInPlace) {
       load_tokens_in_place<S>(tile, ring);
     } else {
-      load_expanded_tokens<plan::may_need_repair(S), Config<S>::pause(false)>(tile, ring);
+      load_expanded_tokens<plan::may_need_repair(S)>(tile, ring, Config<S>::pause(params, false));
     }
     hand_over_slots<Config<S>::kExchanged>(tile, ring);
   });
@@ -54,8 +54,13 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
   constexpr ptx::Eviction kEviction = Config<S>::kExchanged ? ptx::Eviction::normal : kWeightEviction;
   for_each_tile<S>(params, block, For == Use::experts, For == Use::converting, [&](const Tile& tile) {
     const auto load = [&]<class Loader>(std::type_identity<Loader>, Rows rows, auto also) {
-      Loader{tile.group.product.b, params.experts.b, tile.group.code_map, tile.group.code_transport, rows, kEviction}
-          .template load<Config<S>::pause(For == Use::converting)>(tile, ring, also);
+      Loader{tile.group.product.b,
+             params.experts.b,
+             params.map(tile.group, kCodeMap),
+             tile.group.code_transport,
+             rows,
+             kEviction}
+          .load(tile, ring, Config<S>::pause(params, For == Use::converting), also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
       load(std::type_identity<

@@ -51,7 +51,8 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
 
 /// If it `Converts`, its tiles are narrow, and it has a fourth warpgroup.
 template <Scheme S, bool Converts>
-__global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(const __grid_constant__ Params params) {
+__global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(
+    const __grid_constant__ Arguments<maps_of(S)> params) {
   const int block = static_cast<int>(ptx::cluster_in_grid());
   const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);  // tells the compiler that it is uniform
   // Or the compiler finds this address anew in each stage, which is slow.

@@ -11,6 +11,17 @@ const void* kernel_of(Scheme scheme, bool converts) {
   return plan::with_scheme(scheme, [&]<Scheme S> { return kernel<S>(converts); });
 }
 
+/// Where a group's maps start in a launch of that many groups, or for the one after the last, where they all end.
+int first_map(const Params& params, Scheme scheme, std::size_t index, std::size_t groups) {
+  const auto bytes =
+      reinterpret_cast<const std::byte*>(params.groups.data() + groups) - reinterpret_cast<const std::byte*>(&params);
+  return static_cast<int>(ceil_div<std::size_t>(bytes, sizeof(CUtensorMap)) + index * maps_of(scheme));
+}
+
+CUtensorMap& map_of(Params& params, const GroupParams& group, Map which) {
+  return const_cast<CUtensorMap&>(params.map(group, which));
+}
+
 /// An operand of each expert, or of a product that has none.
 struct Operand {
   const Matrix& first;
@@ -55,16 +66,17 @@ void describe_output(const Product& product, const Params& params, bool exchange
 
 /// All of a group but its tiling. `expansion` is the shape of what is at `expanded`, if the route has one.
 void describe_group(const Product& given, const plan::Route& route, const std::byte* expanded, const Matrix& expansion,
-                    std::size_t index, Params& params) {
+                    std::size_t index, std::size_t groups, Params& params) {
   const bool exchanged = plan::is_fp8_pair(route.scheme);
   GroupParams& group = params.groups[index];
+  group.first_map = static_cast<std::uint8_t>(first_map(params, route.scheme, index, groups));
   Product& product = group.product = given;
   describe_output(product, params, exchanged, group);
   if (exchanged) std::swap(product.a, product.b);
   const Operand weights{product.b, params.experts.b, params.experts.count};
   group.code_transport =
       describe_codes(weights, product.epilogue.gate.half != 0 ? kHalvesBox : weight_box(route.scheme),
-                     swizzles_weights(route.scheme), group.code_map);
+                     swizzles_weights(route.scheme), map_of(params, group, kCodeMap));
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   const bool has_bytes = keeps_scale_bytes(route.scheme) && product.b.scales != nullptr;
   group.copies_scales = has_bytes && group.scale_transport == Transport::tma && product.epilogue.gate.half == 0;
@@ -76,7 +88,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   group.token_flags = route.expands ? flags_of(expanded, expansion, route) : nullptr;
   if (!plan::reads_a_in_place(route.scheme)) return;
   group.token_transport = describe_codes({product.a, params.experts.a, params.experts.count}, token_box(route.scheme),
-                                         true, group.token_map);
+                                         true, map_of(params, group, kTokenMap));
   // wgmma would need a fence after cp.async, which the warp that copies cannot give without waiting.
   if (group.token_transport == Transport::async) group.token_transport = Transport::bytes;
   if (exchanged && group.code_transport == Transport::async) group.code_transport = Transport::bytes;
@@ -97,9 +109,11 @@ Quantizes describe_input(const Matrix& a, const Input& input) {
 void run(const Params& params, std::size_t groups, const plan::Route& route, cudaStream_t stream) {
   const bool converts = route.conversion == plan::Conversion::in_ring;
   const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
+  const void* const end =
+      reinterpret_cast<const CUtensorMap*>(&params) + first_map(params, route.scheme, groups, groups);
   launch_dependent(kernel_of(route.scheme, converts),
                    {dim3(params.schedule.block_count * params.cluster), dim3(threads), kSharedBytes, params.cluster},
-                   {params, params.groups, groups}, stream);
+                   {params, end}, stream);
 }
 
 }  // namespace
@@ -121,7 +135,7 @@ int resident_clusters(int size) {
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
             const GemmOptions& options, cudaStream_t stream) {
-  Params params;
+  Arguments<kMostMaps> params;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
@@ -130,7 +144,7 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
   params.quantizing = quantizing.value_or(QuantizingInput{});
   for_each_plan(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     for (std::size_t g = 0; g < launched.size(); ++g) {
-      describe_group(launched[g], route, expanded, launched[g].a, g, params);
+      describe_group(launched[g], route, expanded, launched[g].a, g, launched.size(), params);
       expanded += plan::expanded_bytes(launched[g].a, route);
     }
     for (const Launch& launch : plan.launches()) {
@@ -142,7 +156,8 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
         group.tiling = launch.tilings[g];
         group.buffered = launch.buffers_results && group.direct;
         if (group.buffered)
-          encode_tensor_map(group.result_map, plan::results_of(launched[g]), {kSliceBytes, kResultBoxRows, true});
+          encode_tensor_map(map_of(params, group, kResultMap), plan::results_of(launched[g]),
+                            {kSliceBytes, kResultBoxRows, true});
       }
       params.ends_pass = &launched.back() == &products.back() && &launch == &plan.launches().back();
       run(params, launched.size(), route, stream);
@@ -155,16 +170,16 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  Params params{};
+  Arguments<kMostMaps> params{};
   params.ends_pass = true;
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
   params.expanded_rows_apart = plan.expanded_rows_apart();
   params.experts = experts;
   if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
-  params.schedule.block_count = std::min(hardware.multiprocessors, plan::Schedule::kMaxBlocks);
+  params.schedule.block_count = std::min(hardware.multiprocessors, kMaxBlocks);
   params.cuts = cuts_of(plan, params.schedule.block_count);
-  describe_group(product, plan.route, expanded, plan.expansion(), 0, params);
+  describe_group(product, plan.route, expanded, plan.expansion(), 0, 1, params);
   params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
   params.prefetches_bands = params.groups[0].copies_scales && params.groups[0].code_transport == Transport::tma &&
                             std::int64_t{experts.count} * params.cuts.of_b[0].parts <= params.schedule.block_count;

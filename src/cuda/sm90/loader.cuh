@@ -32,15 +32,15 @@ __device__ __forceinline__ void prefetch_opening(const Params& params, const Ope
 /// Calls fill(stage) as each slot comes free. Stages count from the start of K. A lone warp takes about ten cycles an
 /// instruction, so whatever can be is worked out before.
 ///
-/// With a `Pause`, it asks for only that many stages until the multipliers have begun, whose instructions would else
+/// With a `pause`, it asks for only that many stages until the multipliers have begun, whose instructions would else
 /// queue behind the rest.
-template <int Pause = 0, class Fill>
-__device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill) {
-  const int pause = tile.opens ? tile.first_stage + Pause : -1;
+template <class Fill>
+__device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill fill, int pause = 0) {
+  const int held_back = tile.opens ? tile.first_stage + pause : -1;
   tile.wait_for_inputs();
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < tile.first_stage + tile.stages; ++stage) {
-    if (Pause != 0 && stage == pause) Beginning::wait();
+    if (pause != 0 && stage == held_back) Beginning::wait();
     ring.wait_released();
     fill(stage);
     __syncwarp();
@@ -49,13 +49,13 @@ __device__ __forceinline__ void fill_stages(const Tile& tile, Ring& ring, Fill f
 }
 
 /// If it `Repairs`, it also looks at the tokens' flags, so that the multipliers need not wait for those.
-template <bool Repairs, int Pause>
-__device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring) {
+template <bool Repairs>
+__device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& ring, int pause) {
   const std::int64_t stage_bytes = std::int64_t{tile.group.expanded_octets} * kOctetBytes;
   const std::byte* from = tile.group.expanded + std::int64_t{tile.expanded_row() / kOctet} * kOctetBytes;
   const int bytes = ceil_div(tile.tokens.count, kOctet) * kOctetBytes;
   std::uint64_t flags = 0;
-  fill_stages<Pause>(tile, ring, [&](int stage) {
+  const auto fill = [&](int stage) {
     if (Repairs && stage == tile.first_stage) flags = tile.own_flags();
     if (Repairs && stage == tile.first_stage + tile.stages - 1) {
       if (ptx::opaque_wide(flags) != 0) *shared_at<bool>(kFlaggedPlace) = true;
@@ -64,7 +64,8 @@ __device__ __forceinline__ void load_expanded_tokens(const Tile& tile, Ring& rin
     if (!ptx::elect_one()) return;
     ptx::barrier_arrive_expecting(ring.filled(), bytes);
     ptx::tma_copy(ring.slot(), from + stage * stage_bytes, bytes, ring.filled(), ptx::Eviction::normal);
-  });
+  };
+  fill_stages(tile, ring, fill, pause);
 }
 
 /// Up to four bytes from any address.
@@ -87,19 +88,20 @@ struct CodeLoader {
   ptx::Eviction eviction;
 
   /// also(stage) may add to each slot.
-  template <int Pause, class Also>
-  __device__ __forceinline__ void load(const Tile& tile, Ring& ring, Also also) const {
+  template <class Also>
+  __device__ __forceinline__ void load(const Tile& tile, Ring& ring, int pause, Also also) const {
     if (!kGathers || transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
       const Boxes boxes(*this, tile);
-      fill_stages<Pause>(tile, ring, [&](int stage) {
+      const auto fill = [&](int stage) {
         also(stage);
         if (!ptx::elect_one()) return;
         ptx::barrier_arrive_expecting(ring.filled(), boxes.bytes);
         boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {
           ptx::tma_copy_box(ring.slot() + i * BoxRows * kSliceWidth, map, at, ring.filled(), eviction);
         });
-      });
+      };
+      fill_stages(tile, ring, fill, pause);
     } else if constexpr (kGathers) {
       fill_stages(tile, ring, [&](int stage) {
         also(stage);

@@ -60,6 +60,13 @@ enum class Transport : std::uint8_t {
 /// What the converters quantize. All but `any` are whole rows of BF16, and rotate whole runs by an aligned cache.
 enum class Quantizes : std::uint8_t { nothing, plain, rotated_by_float32, rotated_by_bfloat16, any };
 
+/// A group's tensor maps. Tokens have one if they are read where they are, and results if they are buffered.
+enum Map : std::uint8_t { kCodeMap, kTokenMap, kResultMap, kMostMaps };
+
+constexpr int maps_of(Scheme scheme) {
+  return plan::is_fp8_pair(scheme) ? kMostMaps : plan::reads_a_in_place(scheme) ? kResultMap : kTokenMap;
+}
+
 struct GroupParams {
   Tiling tiling;
   Transport token_transport;  ///< If they are read where they are.
@@ -67,21 +74,19 @@ struct GroupParams {
   Transport scale_transport;
   bool copies_scales;  ///< The warp that copies the codes does that too.
   bool needs_scale_warps;
-  bool paired;    ///< N is even and every row of the output is aligned to two elements.
-  bool direct;    ///< It is also plain enough to be stored straight from registers.
-  bool buffered;  ///< Or through a buffer, which is then the way taken.
-  bool uniform;   ///< The epilogue treats all tokens alike.
-  bool bare;      ///< It also has no bias.
+  bool paired;             ///< N is even and every row of the output is aligned to two elements.
+  bool direct;             ///< It is also plain enough to be stored straight from registers.
+  bool buffered;           ///< Or through a buffer, which is then the way taken.
+  bool uniform;            ///< The epilogue treats all tokens alike.
+  bool bare;               ///< It also has no bias.
+  std::uint8_t first_map;  ///< Its place in the arguments, if those were all maps.
   std::int32_t expanded_octets;
   const std::byte* expanded;
   const std::uint8_t* token_flags;
   Product product;  ///< For an FP8 pair a and b are exchanged, but not their parts in the epilogue.
-  CUtensorMap code_map;
-  CUtensorMap token_map;   ///< If they are read where they are.
-  CUtensorMap result_map;  ///< If they are buffered.
 };
 
-struct Params {
+struct alignas(CUtensorMap) Params {
   /// An earlier launch has already waited for the stream's work, and this one need not wait for that launch.
   bool continues_pass;
   /// Whatever follows waits for this launch, so that need not start until this one is near its end.
@@ -104,8 +109,21 @@ struct Params {
   QuantizingInput quantizing;
   plan::Schedule schedule;
   Openings openings;
-  std::array<GroupParams, plan::kMaxGroups> groups;  ///< Last, since a launch sends only those that it has.
+  std::array<GroupParams, plan::kMaxGroups> groups;
+
+  [[nodiscard]] BLOCKSCALE_INLINE const CUtensorMap& map(const GroupParams& group, Map which) const {
+    return reinterpret_cast<const CUtensorMap*>(this)[group.first_map + which];
+  }
 };
+
+/// The maps follow the last group that a launch has, and nothing after them is sent. A kernel has room for no more than
+/// it may need, since the GPU takes longer to start one whose arguments can be larger.
+template <int Maps>
+struct Arguments : Params {
+  std::array<std::array<CUtensorMap, Maps>, plan::kMaxGroups> room;
+};
+
+static_assert(sizeof(Arguments<kMostMaps>) / sizeof(CUtensorMap) <= std::numeric_limits<std::uint8_t>::max());
 
 /// Each scheme's kernels are compiled on their own, from instance.cu. Null if it has none that `converts`.
 template <Scheme S>

@@ -58,7 +58,8 @@ __device__ __forceinline__ void prefetch_band(const Params& params) {
   const auto expert = static_cast<int>(bands.by_parts.divide(blockIdx.x));
   const auto row = static_cast<int>((blockIdx.x - expert * bands.parts) * kTileRows);
   if (expert < params.expert_count && params.experts.rows_of(expert, a.rows).count != 0 && ptx::elect_one()) {
-    ptx::prefetch_box(params.groups[0].code_map, {0, b.tiled ? row * plan::stage_count(b.cols) : row, expert});
+    ptx::prefetch_box(params.map(params.groups[0], kCodeMap),
+                      {0, b.tiled ? row * plan::stage_count(b.cols) : row, expert});
     const ScaleAtoms<Blocks> scales(part_of(b, params.experts.b, expert), row, 0);
     ptx::prefetch_bytes(scales.of(0), scales.bytes(0));
   }

@@ -100,8 +100,7 @@ class RotatedRuns {
     const int col = stage * plan::kStageK + place_.col;
     const int index = input_.rotated_index(col);
     rotates_ = index >= 0 && col < place_.a.cols;
-    if (!rotates_) [[likely]]
-      return;
+    if (!rotates_) return;
     const auto* const row = input_.angles_at(static_cast<std::int64_t>(ptx::opaque_wide(position_)));
     is_outside_ = row == nullptr;
     if (is_outside_) return;
@@ -115,7 +114,7 @@ class RotatedRuns {
   }
 
   [[nodiscard]] __device__ __forceinline__ ConvertedRun convert(Stored run, int stage) const {
-    if (rotates_) [[unlikely]] {
+    if (rotates_) {
       auto halves = bits_as<std::array<RunBits<BFloat16>, 2>>(run);
       const auto [cosines, sines] = bits_as<std::array<AngleBits<Angle>, 2>>(angles_);
 #pragma unroll
