@@ -321,11 +321,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
-               "r"(at.z));
-}
-
 __device__ __forceinline__ void prefetch_near(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }

@@ -66,12 +66,24 @@ class ExpertSchedule {
     std::uint16_t first_entry;
   };
 
+  /// An expert's pieces. Those of a greater rank come first: the wider, and of one width the earlier expert's.
+  struct Ranked {
+    unsigned count;
+    unsigned rank;
+
+    __device__ static Ranked of(Pieces pieces, unsigned expert) {
+      return {pieces.count, pieces.rows * kMaxExperts + (kMaxExperts - 1 - expert)};
+    }
+
+    [[nodiscard]] __device__ Pieces pieces() const { return {count, rank / kMaxExperts}; }
+  };
+
   /// What a cut makes of the experts.
   struct alignas(16) Trial {
     unsigned bid;  ///< The least wins. Its last bits are the cut's number.
     Choice choice;
     Deal deal;
-    std::array<Pieces, kMaxExperts> pieces;
+    std::array<Ranked, kMaxExperts> ranked;
     std::array<Rows, kMaxExperts> rows;
   };
 
@@ -98,10 +110,11 @@ class ExpertSchedule {
     int expert = static_cast<int>(threadIdx.x % 32);
 #pragma unroll 1
     do {
-      Rows rows = params_.experts.rows_of(params_.first_expert + min(expert, params_.expert_count - 1),
-                                          (kExchanged ? product().b : product().a).rows);
+      Rows rows =
+          params_.experts.rows_of(params_.first_expert + min(expert, params_.expert_count - 1), params_.rows_of_a);
       if (expert >= params_.expert_count) rows.count = 0;
-      const Pieces pieces = trial.pieces[expert] = pieces_of(rows, cut, S, kWidthStep);
+      const Pieces pieces = pieces_of(rows, cut, S, kWidthStep);
+      trial.ranked[expert] = Ranked::of(pieces, expert);
       trial.rows[expert] = rows;
       const unsigned tokens = kExchanged ? cut.b.rows : pieces.rows;
       __builtin_assume(tokens <= kMaxTokens);
@@ -114,7 +127,7 @@ class ExpertSchedule {
         dearest = max(dearest, cycles);
       }
       expert += 32;
-    } while (expert / 32 * 32 < params_.expert_count);
+    } while ((expert & -32) < params_.expert_count);
     const unsigned tiles = __reduce_add_sync(~0U, count) * cut.b.parts;
     const unsigned rounds = params_.cuts.by_blocks.divide(tiles);
     const Deal deal{rounds, tiles - rounds * gridDim.x};
@@ -133,7 +146,8 @@ class ExpertSchedule {
   /// Enters those of the block's tiles that are an expert's.
   __device__ __forceinline__ void list_tiles(int expert, const Cut& cut, const Trial& trial) const {
     constexpr int kAtOnce = 4;
-    const Pieces pieces = trial.pieces[expert];
+    const Ranked own = trial.ranked[expert];
+    const Pieces pieces = own.pieces();
     const Rows rows = trial.rows[expert];
     const Deal deal = trial.deal;
     unsigned before = 0;  // the number of its first piece
@@ -142,8 +156,8 @@ class ExpertSchedule {
     do {
 #pragma unroll
       for (int other = first; other < first + kAtOnce; ++other) {
-        const Pieces others = trial.pieces[other];
-        before += others.rows + (other < expert ? 1 : 0) > pieces.rows ? others.count : 0;
+        const Ranked others = trial.ranked[other];
+        if (others.rank > own.rank) before += others.count;
       }
       first += kAtOnce;
     } while (first < params_.expert_count);

@@ -94,16 +94,31 @@ __device__ __forceinline__ void load_scales(const Params& params, int block, Rin
   });
 }
 
+/// With experts, a warp goes to its own code and asks for its tensor map before it waits for their schedule.
 template <Scheme S, Use For>
 __device__ __forceinline__ void load(const Params& params, int block, int warp, ptx::Shared start) {
-  const Rings<S> rings = rings_of<S>(params, block, For == Use::experts, start);
-  if (For == Use::experts) ptx::fence_async_proxy();  // TMA overwrites what the schedule was made in
+  constexpr bool kRouted = For == Use::experts;
+  const auto prefetch = [&](Map which) BLOCKSCALE_INLINE_LAMBDA {
+    if (!kRouted) return;
+    if (ptx::elect_one()) ptx::prefetch_map(params.map(params.groups[0], which));
+    __syncwarp();
+  };
+  const auto rings = [&](bool for_tma) BLOCKSCALE_INLINE_LAMBDA {
+    const Rings<S> found = rings_of<S>(params, block, kRouted, start);
+    if (kRouted && for_tma) ptx::fence_async_proxy();  // it overwrites what the schedule was made in
+    return found;
+  };
   if (warp == kTokenWarp) {
-    if (For != Use::converting) load_tokens<S, For == Use::experts>(params, block, rings.tokens());
+    if (Config<S>::kInPlace) prefetch(kTokenMap);
+    if (For != Use::converting) load_tokens<S, kRouted>(params, block, rings(true).tokens());
   } else if (warp == kCodeWarp) {
-    load_codes<S, For>(params, block, rings.weights());
-  } else if constexpr (Config<S>::kScaleBytes != 0) {
-    if (Config<S>::has_scale_warps(params)) load_scales<S, For>(params, block, rings.weights());
+    prefetch(kCodeMap);
+    load_codes<S, For>(params, block, rings(true).weights());
+  } else {
+    const Ring weights = rings(false).weights();
+    if constexpr (Config<S>::kScaleBytes != 0) {
+      if (Config<S>::has_scale_warps(params)) load_scales<S, For>(params, block, weights);
+    }
   }
 }
 

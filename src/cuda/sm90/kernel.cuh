@@ -67,9 +67,6 @@ __global__ __maxnreg__((Registers<S, Converts>::kAtLaunch)) void wide_gemm(
   if (warp >= kLoaderWarps) return multiply<S, Converts>(params, block, start);
   if (warp == kLoaderWarps - 1 && !routed) prefetch_opening<S>(params, params.openings[block]);
   ptx::shrink_registers<Registers<S, Converts>::kLoader>();
-  if constexpr (keeps_scale_bytes(S) && !Config<S>::kInPlace && !Converts) {
-    if (warp == kLoaderWarps - 1 && params.prefetches_bands) prefetch_band<Config<S>::kScaleBytes / kTileRows>(params);
-  }
   if (Converts) return load<S, Use::converting>(params, block, warp, start);
   !routed ? load<S, Use::groups>(params, block, warp, start) : load<S, Use::experts>(params, block, warp, start);
 }

@@ -175,14 +175,13 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
   params.expanded_rows_apart = plan.expanded_rows_apart();
+  params.rows_of_a = product.a.rows;
   params.experts = experts;
   if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
   params.schedule.block_count = std::min(hardware.multiprocessors, kMaxBlocks);
   params.cuts = cuts_of(plan, params.schedule.block_count);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, 1, params);
   params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
-  params.prefetches_bands = params.groups[0].copies_scales && params.groups[0].code_transport == Transport::tma &&
-                            std::int64_t{experts.count} * params.cuts.of_b[0].parts <= params.schedule.block_count;
   for (int launches = ceil_div(experts.count, kMaxExperts); launches > 0; --launches) {
     params.expert_count = ceil_div(experts.count - params.first_expert, launches);
     params.all_rounds = static_cast<std::uint32_t>(

@@ -94,9 +94,8 @@ struct alignas(CUtensorMap) Params {
   std::uint8_t splits;  ///< 1 if each stage of the weights meets two of tokens, else 0.
   std::uint8_t cluster;
   Quantizes quantizes;
-  bool has_scale_warps;  ///< If no group needs them they end at once, which saves the time to fetch their code.
-  bool prefetches_bands = false;  ///< The experts have few, and TMA reads their codes and scales.
-  std::uint8_t zero = 0;          ///< That the compiler does not know of.
+  bool has_scale_warps;   ///< If no group needs them they end at once, which saves the time to fetch their code.
+  std::uint8_t zero = 0;  ///< That the compiler does not know of.
   /// The experts of this launch. If there are any, they share the first group, and `cuts` takes the place of
   /// `openings`.
   std::int32_t expert_count;
@@ -104,7 +103,8 @@ struct alignas(CUtensorMap) Params {
   std::uint32_t first_round;  ///< Where a block can have more than kMaxRounds tiles, several launches share them.
   std::uint32_t all_rounds;
   std::int32_t expanded_rows_apart;
-  Experts experts;  ///< Its steps of a and b are exchanged with those.
+  std::int32_t rows_of_a;  ///< The first group has that too, but the schedule would wait longer for it there.
+  Experts experts;         ///< Its steps of a and b are exchanged with those.
   Cuts cuts;
   QuantizingInput quantizing;
   plan::Schedule schedule;

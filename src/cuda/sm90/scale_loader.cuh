@@ -18,13 +18,11 @@ class ScaleAtoms {
  public:
   static constexpr int kStageBytes = Blocks * kTileRows;
 
-  /// For the band of b that starts at a row.
-  __device__ ScaleAtoms(const Matrix& b, int row, unsigned splits)
-      : splits_(splits),
-        atoms_(ceil_div<unsigned>(b.cols, kStageK / Blocks * Interleaved::kBlocks)),
-        band_(b.scales + std::uint64_t{static_cast<unsigned>(row) / kTileRows} * atoms_ * Interleaved::kAtomBytes) {}
-
-  __device__ explicit ScaleAtoms(const Tile& tile) : ScaleAtoms(tile.b(), tile.weights.first, tile.params.splits) {}
+  __device__ explicit ScaleAtoms(const Tile& tile)
+      : splits_(tile.params.splits),
+        atoms_(ceil_div<unsigned>(tile.b().cols, kStageK / Blocks * Interleaved::kBlocks)),
+        band_(tile.b().scales + std::uint64_t{static_cast<unsigned>(tile.weights.first) / kTileRows} * atoms_ *
+                                    Interleaved::kAtomBytes) {}
 
   [[nodiscard]] __device__ const std::uint8_t* of(unsigned stage) const {
     return band_ + std::uint64_t{stage >> splits_} * kStageBytes;
@@ -48,23 +46,6 @@ class ScaleAtoms {
   unsigned atoms_;
   const std::uint8_t* band_;
 };
-
-/// Where experts have no more bands of weights than there are blocks, a warp of each asks L2 for the first stage of one
-/// while the schedule is made.
-template <int Blocks>
-__device__ __forceinline__ void prefetch_band(const Params& params) {
-  const Cut::OfB& bands = params.cuts.of_b[0];
-  const auto& [a, b, epilogue] = params.groups[0].product;
-  const auto expert = static_cast<int>(bands.by_parts.divide(blockIdx.x));
-  const auto row = static_cast<int>((blockIdx.x - expert * bands.parts) * kTileRows);
-  if (expert < params.expert_count && params.experts.rows_of(expert, a.rows).count != 0 && ptx::elect_one()) {
-    ptx::prefetch_box(params.map(params.groups[0], kCodeMap),
-                      {0, b.tiled ? row * plan::stage_count(b.cols) : row, expert});
-    const ScaleAtoms<Blocks> scales(part_of(b, params.experts.b, expert), row, 0);
-    ptx::prefetch_bytes(scales.of(0), scales.bytes(0));
-  }
-  __syncwarp();
-}
 
 /// Copies any other scale bytes of NVFP4 or MX weights, `Blocks` for each row of a stage. Past the end of K it leaves
 /// junk.
