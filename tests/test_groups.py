@@ -63,8 +63,8 @@ def test_more_groups_than_one_launch_takes(place, kinds, most_tokens):
 
 @pytest.mark.parametrize("m", [5, 40])
 @each("kinds", [("nvfp4", "nvfp4"), ("bfloat16", "mxfp4"), ("fp8", "fp8")])
-def test_each_count_of_groups_is_sent_whole(gpu, kinds, m):
-    # A launch leaves out the arguments that it does not use, and a graph must keep the rest.
+def test_each_count_of_groups(gpu, kinds, m):
+    # Where the tensor maps lie depends on the count. An eager launch sends nothing after them, and a graph all.
     a, b = zip(*(gpu.pair(kinds, (m + i % 3, 72 + 8 * i, 160), i) for i in range(18)), strict=True)
     launches = []
     for count in range(1, len(a) + 1):

@@ -1,5 +1,6 @@
 """GPU calls are safe to serve with: streams, graphs and threads."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -53,6 +54,24 @@ def test_a_product_of_qtensors_alone_is_captured(gpu, m):
     out.data.zero_()
     graph.replay()
     assert_same_bits(out.data, expected.data)
+
+
+@pytest.mark.parametrize("m", [5, 70])
+def test_a_graph_is_updated_from_the_clone_of_one_with_more_groups(gpu, m):
+    a, b = gpu.groups([(m, 200, 256)] * 12)
+    expected, out = gpu.check(a, b), [gpu.poisoned(m, 200) for _ in a]
+    graphs = {count: torch.cuda.CUDAGraph(keep_graph=True) for count in (1, len(a))}
+    for count, graph in graphs.items():
+        with torch.cuda.graph(graph):
+            bs.grouped_gemm(a[:count], b[:count], out[:count], alpha=SAFE_ALPHA, backend=gpu.backend)
+    first, second = (ctypes.c_void_p(graph.raw_cuda_graph()) for graph in graphs.values())
+    driver, clone, runnable = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuGraphInstantiateWithFlags(ctypes.byref(runnable), first, ctypes.c_uint64(0)) == 0
+    assert driver.cuGraphClone(ctypes.byref(clone), second) == 0
+    assert driver.cuGraphExecUpdate_v2(runnable, clone, ctypes.create_string_buffer(64)) == 0
+    assert driver.cuGraphLaunch(runnable, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)) == 0
+    assert_all_same(out, expected)
+    assert driver.cuGraphExecDestroy(runnable) == driver.cuGraphDestroy(clone) == 0
 
 
 @pytest.mark.parametrize("layout", ["plain", "interleaved"])

@@ -251,8 +251,7 @@ bool suits_ordered(std::span<const Product> products, Scheme expanded, Scheme or
 }
 
 bool suits_direct_store(const Epilogue& epilogue) {
-  constexpr std::int64_t kMostStride =
-      std::numeric_limits<std::int32_t>::max();  // a row's bytes are counted in 32 bits
+  constexpr int kMostStride = std::numeric_limits<int>::max();  // a row's bytes are counted in 32 bits
   return epilogue.dtype != DType::float32 && epilogue.row_scale.data == nullptr && epilogue.stride >= 0 &&
          epilogue.stride <= kMostStride;
 }

@@ -249,6 +249,7 @@ TEST(Plan, AWorkspaceForTheLargestMServesTheOthers) {
     const auto passes = [a](int m) {
       Product prepared = product(a, Kind::mxfp4, m, 8192, 28672);
       prepared.b.tiled = true;
+      if (a == Kind::fp8) prepared.a.code_stride += 8;  // or no M would need an expansion
       return passes_of(prepared);
     };
     const Passes largest = passes(512);

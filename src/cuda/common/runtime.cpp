@@ -64,6 +64,7 @@ struct Driver {
   /// Null before CUDA 12.4.
   PFN_cuFuncGetParamInfo_v12040 locate_argument =
       is_at_least(12040) ? find<PFN_cuFuncGetParamInfo_v12040>("cuFuncGetParamInfo", 12040) : nullptr;
+  PFN_cuStreamIsCapturing_v10000 is_capturing = find<PFN_cuStreamIsCapturing_v10000>("cuStreamIsCapturing");
   PFN_cuOccupancyMaxActiveClusters_v11070 resident_clusters =
       find<PFN_cuOccupancyMaxActiveClusters_v11070>("cuOccupancyMaxActiveClusters");
 };
@@ -76,6 +77,14 @@ const Driver& driver() {
 /// The driver numbers its errors as the runtime does.
 void check_driver(CUresult status, const char* doing) { check(static_cast<cudaError_t>(status), doing); }
 
+/// A graph gets whole arguments. It is captured once, and whoever reads or edits its nodes expects those.
+bool can_send_start(cudaStream_t stream) {
+  if (driver().locate_argument == nullptr) return false;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  if (stream != nullptr) check_driver(driver().is_capturing(stream, &status), "asking about the stream");
+  return status == CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 struct Launch {
   Launch(const void* kernel, const LaunchSize& size, cudaStream_t stream) {
     const auto& [blocks, threads, shared_bytes, cluster] = size;
@@ -84,9 +93,8 @@ struct Launch {
     attributes[0].value.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[1].value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-    config = {
-        blocks.x, blocks.y,          blocks.z, threads.x, threads.y, threads.z, static_cast<unsigned>(shared_bytes),
-        stream,   attributes.data(), 0};
+    const auto bytes = static_cast<unsigned>(shared_bytes);
+    config = {blocks.x, blocks.y, blocks.z, threads.x, threads.y, threads.z, bytes, stream, attributes.data(), 0};
     if (current_state->kernels_wait) config.numAttrs = cluster > 1 ? 2 : 1;
   }
 
@@ -199,7 +207,7 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
 
 void launch_dependent(const void* kernel, const LaunchSize& size, KernelArgument argument, cudaStream_t stream) {
   const Launch launch(kernel, size, stream);
-  if (!argument.used_bytes || driver().locate_argument == nullptr) return launch.send_whole(argument.start);
+  if (!argument.used_bytes || !can_send_start(stream)) return launch.send_whole(argument.start);
   launch.send_start(argument.start, *argument.used_bytes);
 }
 

@@ -40,7 +40,7 @@ struct Params {
   bool sizes_are_early = false;
   std::uint32_t zero = 0;  ///< That the compiler does not know of.
   QuantizingInput quantizing;
-  std::array<GroupParams, plan::kMaxGroups> groups;  ///< Last, since a launch sends only those that it has.
+  std::array<GroupParams, plan::kMaxGroups> groups;  ///< Last, so that a launch need send only its own.
 };
 
 /// For a Block's tokens. Null if no product takes that route. It is compiled from instance.cu.

@@ -116,7 +116,7 @@ struct alignas(CUtensorMap) Params {
   }
 };
 
-/// The maps follow the last group that a launch has, and nothing after them is sent. A kernel has room for no more than
+/// The maps follow the last group that a launch has, so that it need send no more. A kernel has room for no more than
 /// it may need, since the GPU takes longer to start one whose arguments can be larger.
 template <int Maps>
 struct Arguments : Params {
