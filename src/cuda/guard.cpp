@@ -17,15 +17,6 @@ plan::Guard& guard_of(int device) {
   return guards.at(device);
 }
 
-bool is_capturing(const Context& context) {
-  const DeviceScope scope(context.device);
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status) == cudaSuccess) {
-    return status != cudaStreamCaptureStatusNone;
-  }
-  return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
-}
-
 }  // namespace
 
 Backend vet(Backend native, const Context& context) {
@@ -34,8 +25,11 @@ Backend vet(Backend native, const Context& context) {
   const auto warn = [&](const std::string& text) {
     std::fputs(concat("blockscale: warning: on ", device_name(context.device), ", ", text, '\n').c_str(), stderr);
   };
-  return guard.vet(native, {[&] { return is_capturing(context); },
-                            [&] { return blackwell::compare_with_sm80(native, context.device); }, warn});
+  const auto captures = [&] {
+    const DeviceScope scope(context.device);
+    return is_capturing(static_cast<cudaStream_t>(context.stream));
+  };
+  return guard.vet(native, {captures, [&] { return blackwell::compare_with_sm80(native, context.device); }, warn});
 }
 
 std::string doubt(int device) { return guard_of(device).doubt(); }

@@ -29,7 +29,7 @@ double least_for_wide(const Product& product, bool two_octets) {
   const Scheme scheme = route_of(product, {false, Kernel::wide}).scheme;
   if (scheme == Scheme::fp8_row_blocks || decodes_fp8_blocks(scheme)) return kNever;
   if (is_fp8_pair(scheme)) return two_octets ? kFew : kMany;
-  if (route_of(product, {true, Kernel::wide}).conversion == Conversion::widened) {
+  if (suits_widening(product)) {
     const bool fills_once = b.rows >= 2048 && b.rows < 8192;  // the narrow kernel's blocks, where tiles would be cut
     return !two_octets ? kNever : fills_once ? kMany : kFew;
   }

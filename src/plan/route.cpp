@@ -31,6 +31,11 @@ bool can_stream(const Matrix& x) {
   return (x.tiled || x.cols % 32 == 0) && rows_aligned(x.scales, x.interleaved ? 0 : x.scale_stride, 2);
 }
 
+bool suits_widening(const Product& product) {
+  const auto& [a, b, epilogue] = product;
+  return a.kind == Kind::fp8 && can_widen(scheme_of(a, b)) && can_stream(a) && can_stream(b);
+}
+
 bool allows_narrow(const GemmOptions& options) {
   return options.expected_m <= kNarrowTokens && !options.batch_invariant && options.tile == TileHint{};
 }
@@ -52,8 +57,7 @@ Route route_of(const Product& product, Kernels kernels) {
   }
   // A stage is summed before its FP32 scale is applied, and the range of an MX operand could overflow that sum.
   if (a.kind == Kind::fp8_block || (is_mx(a.kind) && b.kind == Kind::fp8_block)) return kGeneric;
-  if (narrow && a.kind == Kind::fp8 && can_widen(scheme) && can_stream(a))
-    return {Kernel::narrow, scheme, false, false, {}, Conversion::widened};
+  if (narrow && suits_widening(product)) return {Kernel::narrow, scheme, false, false, {}, Conversion::widened};
   const bool splits = a.kind == Kind::float16 && !uses_fp16(scheme);
   const Kernel kernel = narrow ? Kernel::narrow : kernels.otherwise;
   return {kernel, scheme, kernel == Kernel::wide || !is_dense(a.kind) || !can_stream(a), splits};

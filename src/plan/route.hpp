@@ -117,6 +117,9 @@ bool allows_narrow(const GemmOptions& options);
 /// Whether a kernel can read an operand straight from memory, in the widest loads that its format allows.
 bool can_stream(const Matrix& x);
 
+/// Whether the narrow kernel would take a product with Conversion::widened.
+bool suits_widening(const Product& product);
+
 /// The kernels that a call's products may use, the generic one aside.
 struct Kernels {
   bool narrow;

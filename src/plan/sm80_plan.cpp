@@ -50,8 +50,8 @@ constexpr Block kTiledBlock{kTiledTokens, 1};
 }  // namespace
 
 int shared_bytes(const Route& route, const Block& block) {
-  const bool reads_fp8 = is_fp8_pair(route.scheme) || route.conversion == Conversion::widened;
-  if (route.conversion != Conversion::held) return shared_bytes(reads_fp8 ? 8 : 16, block.tokens, block.warps);
+  if (route.conversion != Conversion::held)
+    return shared_bytes(has_fp8_slots(route) ? 8 : 16, block.tokens, block.warps);
   const auto lines = static_cast<int>(std::min<std::int64_t>(round_up(block.lines, kOctet), kMostLines));
   return std::max(lines * kStageK * 2, block.tokens * block.warps * kPartStride * 4);
 }

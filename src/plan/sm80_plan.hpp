@@ -65,6 +65,11 @@ inline constexpr int kHeldRuns = 4;    ///< That a thread converts at a time, ea
 
 inline constexpr int kMostLines = 32 * kNarrowWarps * kHeldRuns / 4;
 
+/// Whether tokens lie in shared memory as FP8, and not in 16 bits.
+constexpr bool has_fp8_slots(const Route& route) {
+  return is_fp8_pair(route.scheme) || route.conversion == Conversion::widened;
+}
+
 int shared_bytes(const Route& route, const Block& block);
 
 /// Whether, with no wide kernel at hand, narrow blocks are quicker than tiled ones even for more than 16 tokens.

@@ -42,7 +42,7 @@ std::int64_t cycles_to_beat(const Plan& plan) { return plan.cycles - plan.cycles
 /// Takes one way of cutting every group into the plan, if it is quicker.
 void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int cluster, std::int64_t reading,
               const Hardware& hardware, Plan& plan) {
-  const int clusters = std::min(cluster == 1 ? hardware.multiprocessors : hardware.clusters[cluster], kMaxBlocks);
+  const int clusters = most_clusters(hardware, cluster);
   std::array<Workload, kMaxGroups> storage{};
   const std::span workloads(storage.data(), tilings.size());
   std::int64_t tiles = 0;
@@ -78,7 +78,7 @@ void consider(const SchemeTraits& traits, std::span<const Tiling> tilings, int c
 void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std::int64_t reading,
                            const Hardware& hardware, Plan& plan) {
   constexpr int kStartCycles = 4000;  // in which the second launch's blocks have nothing to multiply
-  const int blocks = std::min(hardware.multiprocessors, kMaxBlocks);
+  const int blocks = most_clusters(hardware, 1);
   const Workload all{tiling.strips * tiling.bands, tile_cycles(traits, tiling, 1)};
   const int rounds = all.tiles / blocks;
   const int rest = all.tiles % blocks;
@@ -88,7 +88,7 @@ void consider_two_launches(const SchemeTraits& traits, const Tiling& tiling, std
     const std::int64_t last = std::max(tile_cycles(traits, tiling, cluster),
                                        reading / all.tiles * rest + ending_cycles(tiling.tokens, cluster));
     const std::int64_t cycles = before_last + last;
-    if (rest > hardware.clusters[cluster] || cycles >= cycles_to_beat(plan)) continue;
+    if (rest > most_clusters(hardware, cluster) || cycles >= cycles_to_beat(plan)) continue;
     plan.storage[0] = {Schedule::of_tiles(0, blocks, rounds), {tiling}, {}, 1, false};
     plan.storage[1] = {Schedule::of_tiles(rounds * blocks, rest, 1), {tiling}, {}, cluster, false};
     plan.count = 2;

@@ -16,12 +16,11 @@ namespace blockscale::plan::sm90 {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kMaxTokens = 256;
-inline constexpr int kMaxBlocks = 144;  ///< The multiprocessors of a whole Hopper chip.
 
 inline constexpr int kSharedBytes = 226 * 1024;  ///< Leaves the 1 KB that a block of the expansion kernel reserves.
 inline constexpr int kBarrierBytes = 256;
 inline constexpr int kTermBytes = 2 * kMaxTokens * sizeof(float);  ///< For the epilogue.
-inline constexpr int kMaxSlots = 6;                                ///< A ring has barriers for this many.
+inline constexpr int kMaxSlots = 6;  ///< A ring has barriers for this many: one for each two warps.
 
 /// The bounds on a tile's tokens that are tried. Large tiles are the least work, and small ones share out more evenly.
 inline constexpr std::array kTileSizes{256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16};
@@ -193,7 +192,12 @@ struct alignas(16) Opening {
   }
 };
 
-using Openings = std::array<Opening, kMaxBlocks>;
+using Openings = std::array<Opening, 144>;  ///< For the multiprocessors of a whole Hopper chip.
+
+/// The clusters of that size that a launch can have.
+constexpr int most_clusters(const Hardware& hardware, int size) {
+  return std::min<int>(size == 1 ? hardware.multiprocessors : hardware.clusters[size], std::tuple_size_v<Openings>);
+}
 
 struct Launch {
   Schedule schedule;  ///< Of clusters, if tiles are cut along K. Each then has one tile.

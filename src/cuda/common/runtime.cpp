@@ -79,10 +79,7 @@ void check_driver(CUresult status, const char* doing) { check(static_cast<cudaEr
 
 /// A graph gets whole arguments. It is captured once, and whoever reads or edits its nodes expects those.
 bool can_send_start(cudaStream_t stream) {
-  if (driver().locate_argument == nullptr) return false;
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  if (stream != nullptr) check_driver(driver().is_capturing(stream, &status), "asking about the stream");
-  return status == CU_STREAM_CAPTURE_STATUS_NONE;
+  return driver().locate_argument != nullptr && (stream == nullptr || !is_capturing(stream));
 }
 
 struct Launch {
@@ -203,6 +200,14 @@ DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters)
       for (int size = 2; size <= plan::kMaxCluster; ++size) full.clusters[size] = sm90::resident_clusters(size);
     }
   });
+}
+
+bool is_capturing(cudaStream_t stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver().is_capturing(stream, &status);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check_driver(result, "asking about the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 void launch_dependent(const void* kernel, const LaunchSize& size, KernelArgument argument, cudaStream_t stream) {

@@ -45,6 +45,9 @@ class DeviceScope {
 /// Loads the quantizers on the current device. Loading may synchronize, so it is not left to their first launch.
 cudaError_t load_quantizers();
 
+/// Asked in a DeviceScope. The default stream counts while one that it would wait for is captured.
+bool is_capturing(cudaStream_t stream);
+
 struct LaunchSize {
   dim3 blocks;
   dim3 threads;

@@ -54,6 +54,7 @@ __global__ __launch_bounds__(32 * most_warps(Tokens),
 
 template <Scheme S>
 const void* kernel(const plan::Route& route, int tokens) {
+  constexpr bool kPair = plan::is_fp8_pair(S);
   const auto of = [&]<TokenType Type, bool Tiles>() -> const void* {
     if (tokens == kOctet) return reinterpret_cast<const void*>(mma_gemm<S, Type, kOctet>);
     if (tokens == 2 * kOctet) return reinterpret_cast<const void*>(mma_gemm<S, Type, 2 * kOctet>);
@@ -62,11 +63,10 @@ const void* kernel(const plan::Route& route, int tokens) {
   };
   if (route.splits) {
     if constexpr (DecoderOf<S>::kHasLimits) return of.template operator()<TokenType::split, true>();
-  } else if (route.conversion == plan::Conversion::widened) {
-    if constexpr (plan::can_widen(S)) return of.template operator()<TokenType::fp8, false>();
+  } else if (has_fp8_slots(route)) {
+    if constexpr (kPair || plan::can_widen(S)) return of.template operator()<TokenType::fp8, kPair>();
   } else {
-    constexpr TokenType kType = plan::is_fp8_pair(S) ? TokenType::fp8 : TokenType::as_multiplied;
-    return of.template operator()<kType, true>();
+    if constexpr (!kPair) return of.template operator()<TokenType::as_multiplied, true>();
   }
   return nullptr;
 }

@@ -20,7 +20,8 @@ const void* kernel_of(const plan::Route& route, const Block& block) {
                              : plan::uses_fp16(S)         ? Scheme::e4m3_f16
                                                           : Scheme::e4m3_bf16;
     if constexpr (is_built(Backend::sm90) && plan::can_convert_narrowly(S)) {
-      if (route.conversion > Conversion::widened) return converting_kernel<S>(route.conversion);
+      if (route.conversion == Conversion::held || route.conversion == Conversion::rounded)
+        return converting_kernel<S>(route.conversion);
     }
     return kernel<kLoop>(route, block.tokens);
   });

@@ -23,7 +23,8 @@ struct Config {
   __device__ static int pause(const Params& params, bool converts) {
     if (kBlockScales) return 0;
     if (DecoderOf<S>::kBits < 8) return 2;
-    return !converts ? 0 : params.quantizes > Quantizes::plain ? 1 : 3;
+    if (!converts) return 0;
+    return params.quantizes == Quantizes::nothing || params.quantizes == Quantizes::plain ? 3 : 1;
   }
 
   __device__ static bool has_scale_warps(const Params& params) {

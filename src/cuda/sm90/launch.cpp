@@ -178,7 +178,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
   params.rows_of_a = product.a.rows;
   params.experts = experts;
   if (plan::is_fp8_pair(plan.route.scheme)) std::swap(params.experts.a, params.experts.b);
-  params.schedule.block_count = std::min(hardware.multiprocessors, kMaxBlocks);
+  params.schedule.block_count = most_clusters(hardware, 1);
   params.cuts = cuts_of(plan, params.schedule.block_count);
   describe_group(product, plan.route, expanded, plan.expansion(), 0, 1, params);
   params.groups[0].tiling.stages = stages_of(plan.route, product.a.cols);
