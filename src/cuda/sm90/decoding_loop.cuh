@@ -48,17 +48,25 @@ class DecodingLoop {
   /// Warpgroups that start their wgmma together also end them together, and then both decode while the tensor cores
   /// idle, for the rest of the tile. So after a wait that they may have shared, the second lets the first get ahead.
   __device__ __forceinline__ void wait_for(const Ring& ring, bool are_level) const {
-    // NVFP4 in the order of K loses a short lead on wide tiles. MXFP4 is slower with a long one.
-    constexpr unsigned kLeadCycles = S == Scheme::nvfp4_bf16_ordered && Tokens > 128 ? 3 * Tokens : 160;
-    if constexpr (Tokens < 64 || Tokens > 192) {  // then it costs little, or one wgmma is lead enough
+    constexpr unsigned kLeadCycles = 160;
+    if constexpr (Tokens < 64) {  // then it costs little
       ring.wait_filled();
+    } else if constexpr (Tokens > 192) {  // their ring may have only two slots, and a lead after each wait adds up
+      ring.wait_filled();
+      if (are_level) [[unlikely]]
+        give_lead(kLeadCycles);
     } else if (!ring.is_filled() || are_level) [[unlikely]] {
       ring.wait_filled();
-      if (!second_) return;
-      const auto start = static_cast<unsigned>(clock());
-      while (static_cast<unsigned>(clock()) - start < kLeadCycles) continue;
-      __syncwarp();
+      // NVFP4 in the order of K loses a short lead on wide tiles. MXFP4 is slower with a long one.
+      give_lead(S == Scheme::nvfp4_bf16_ordered && Tokens > 128 ? 3 * Tokens : kLeadCycles);
     }
+  }
+
+  __device__ __forceinline__ void give_lead(unsigned cycles) const {
+    if (!second_) return;
+    const auto start = static_cast<unsigned>(clock());
+    while (static_cast<unsigned>(clock()) - start < cycles) continue;
+    __syncwarp();
   }
 
   int stages_;
