@@ -174,7 +174,8 @@ def test_a_chart_compares_with_real_peers_alone():
     assert chart.ratios(times) == {"best peer": 0.75, "floor": 2}
 
 
-def test_bench_times_other_tiles(gpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize("case", [["20x256x256"], ["4x20x256", "--b-format", "fp8"]])
+def test_bench_times_other_tiles(gpu, tmp_path, monkeypatch, case):
     tiles, gemm = set(), bs.gemm
 
     def noted(*arguments, tile=None, **options):
@@ -182,7 +183,7 @@ def test_bench_times_other_tiles(gpu, tmp_path, monkeypatch):
         return gemm(*arguments, tile=tile, **options)
 
     monkeypatch.setattr(bs, "gemm", noted)
-    _, report = bench(gpu, tmp_path, "20x256x256", "--tiles", "--no-peers")
+    _, report = bench(gpu, tmp_path, *case, "--tiles", "--no-peers")
     assert tiles == {None, (0, 32), (0, 16)}
     assert "best tile" in report["results"][0]["microseconds"]
 

@@ -29,7 +29,7 @@ PEER_TOLERANCE = 0.01
 PEER_COLUMNS = 512
 """How many of a peer's columns are checked."""
 TILE_TOKENS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-BEST_TILE = "the quickest of the planner's own choice and ten bounds on a tile's tokens"
+BEST_TILE = "the quickest of the planner's own choice and up to ten bounds on a tile's tokens"
 
 
 @dataclass
@@ -93,8 +93,9 @@ class Measurement:
         return partial(bs.grouped_gemm, self.a, self._weights(), out, backend=backend)
 
     def _time_tiles(self, calls: Sequence[Call]) -> Iterator[float]:
-        """From the widest down, until they are hopeless."""
-        bounds = [bound for bound, below in pairwise((*TILE_TOKENS[::-1], 0)) if below < max(self.case.ms)]
+        """From the widest down, until they are hopeless. For FP8 by FP8 the hint bounds rows of b."""
+        rows = self.case.n if self.suite.a.startswith("fp8") and self.suite.b.startswith("fp8") else max(self.case.ms)
+        bounds = [bound for bound, below in pairwise((*TILE_TOKENS[::-1], 0)) if below < rows]
         best = math.inf
         for bound in bounds:
             yield (time := time_on_gpu([partial(call, tile=(0, bound)) for call in calls]))  # type: ignore[call-arg]
