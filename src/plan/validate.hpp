@@ -14,7 +14,7 @@ inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 40;
 
 /// Checks the format, the layout, and that the shape is within the limits and holds whole blocks.
 void validate_shape(const Argument& argument, Format format, ScaleLayout layout, const Shape& shape,
-                    const Storage& storage = {});
+                    const Storage& storage);
 
 void validate_options(const GemmOptions& options);
 

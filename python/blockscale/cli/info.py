@@ -10,8 +10,8 @@ _TESTED_ON = {
     "reference": "x86-64 processors",
     "sm90": "an NVIDIA H100 and an H200",
     "sm80": "an NVIDIA H100 and an H200; no Ampere, Ada or Blackwell GPU",
-    "sm100": "a software model of its instructions, on an NVIDIA H100; no Blackwell GPU",
-    "sm120": "a software model of its instructions, on an NVIDIA H100; no Blackwell GPU",
+    "sm100": "a software model of its instructions, on an NVIDIA H100 and an H200; no Blackwell GPU",
+    "sm120": "a software model of its instructions, on an NVIDIA H100 and an H200; no Blackwell GPU",
 }
 
 

@@ -14,7 +14,7 @@ from blockscale.nn._weight import Weight, bias_for, checked_weight, move_exactly
 
 
 class Linear(torch.nn.Module):
-    """`x @ weight.T + bias`, in the type of `x`: bfloat16 or float16, and on the CPU also float32.
+    """`x @ weight.T + bias`, in the type of `x`: bfloat16 or float16, and on the CPU or with `quantize_a` also float32.
 
     Args:
         weight: `[N, K]`, in any format. It is copied, and may then be freed.

@@ -33,7 +33,7 @@ def from_pretrained(
         path: A folder, or the name of a model on the Hugging Face Hub.
         device: Where the model goes.
         dtype: That of the activations and of the tensors that are not quantized. By default the checkpoint's.
-            A GPU needs bfloat16 or float16.
+            A GPU needs bfloat16 or float16, unless `quantize_a` is set and the model has no experts.
         quantize_a: For each `Linear`. One whose weight has that format uses its `input_scale`, if it has one.
         options: For `AutoModelForCausalLM.from_config`, such as `attn_implementation`.
     """

@@ -304,7 +304,7 @@ struct E4m3ToF16 {
 template <class Decoder>
 concept Orderly = requires { &Decoder::decode_in_order; };
 
-/// In the order of plan::Scheme. Those that multiply on the FP8 tensor cores have one only for its sizes.
+/// In the order of plan::Scheme. On the FP8 tensor cores, the wide kernel uses only a decoder's sizes.
 using Decoders =
     std::tuple<Nvfp4ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp6ToBf16<6>, Mxfp6ToBf16<8>, E4m3ToBf16, E4m3ToBf16, E4m3ToF16,
                E4m3ToF16, E4m3ToF16, E4m3ToF16, E4m3ToF16, Nvfp4ToBf16, Mxfp4ToBf16, Mxfp4ToBf16, Mxfp4ToBf16>;

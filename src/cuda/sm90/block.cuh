@@ -19,7 +19,7 @@ struct Config {
 
   /// The stages after which the loaders wait for Beginning, or 0. Weights of a byte need all the time that they can
   /// get, unless converters have code to fetch meanwhile. They have more, or angles too, for tokens that are not plain.
-  /// The loops with block scales announce none.
+  /// The FP8 and block-scaled loops announce none.
   __device__ static int pause(const Params& params, bool converts) {
     if (kBlockScales) return 0;
     if (DecoderOf<S>::kBits < 8) return 2;
