@@ -54,7 +54,8 @@ constexpr bool decodes_fp8_blocks(Scheme scheme) {
 
 /// Only BF16 meets MX operands, and it cannot hold those with the most extreme scales.
 constexpr bool may_need_repair(Scheme scheme) {
-  return !uses_fp16(scheme) && !is_fp8_pair(scheme) && !folds_scales(scheme);
+  return scheme == Scheme::mxfp4_bf16_ordered ||
+         (!reads_a_in_place(scheme) && !uses_fp16(scheme) && !decodes_fp8_blocks(scheme));
 }
 
 /// Whether the wide kernel has Conversion::in_ring.

@@ -25,8 +25,7 @@ Route shared_route(const RoutedProduct& routed, Backend backend, std::int32_t ex
   Kernels kernels{allows_narrow(hints) && most_blocks <= kMaxExtent, main_kernel(backend), options.batch_invariant};
   kernels.narrow &= route_of(second, kernels).kernel == Kernel::narrow;
   const Route route = route_of(first, kernels);
-  const bool gathers = experts.sources != nullptr && route.kernel != Kernel::generic;
-  return gathers || route_of(second, kernels).expands ? expanding(route) : route;
+  return experts.sources != nullptr || route_of(second, kernels).expands ? expanding(route) : route;
 }
 
 }  // namespace

@@ -93,8 +93,9 @@ class Measurement:
         return partial(bs.grouped_gemm, self.a, self._weights(), out, backend=backend)
 
     def _time_tiles(self, calls: Sequence[Call]) -> Iterator[float]:
-        """From the widest down, until they are hopeless. For FP8 by FP8 the hint bounds rows of b."""
-        rows = self.case.n if self.suite.a.startswith("fp8") and self.suite.b.startswith("fp8") else max(self.case.ms)
+        """From the widest down, until they are hopeless. For FP8 by FP8 the hint may bound rows of b."""
+        is_fp8_pair = self.suite.a.startswith("fp8") and self.suite.b.startswith("fp8")
+        rows = max(*self.case.ms, self.case.n if is_fp8_pair else 0)
         bounds = [bound for bound, below in pairwise((*TILE_TOKENS[::-1], 0)) if below < rows]
         best = math.inf
         for bound in bounds:

@@ -17,24 +17,22 @@ constexpr int kMostBlocks = 65535;  // along y and z
 using Panel = std::array<std::array<double, kSide + 1>, kTile>;
 using TileSums = std::array<std::array<float, kTile>, kTile>;
 
-/// `stored` gives the row of x that a row of the product is.
-template <class Stored>
-__device__ void fill(Panel& panel, const Matrix& x, Rows rows, int k, Stored stored) {
+__device__ void fill(Panel& panel, const Matrix& x, Rows rows, int k) {
 #pragma unroll 1
   for (int r = static_cast<int>(threadIdx.x / kSide); r < kTile; r += kSide) {
-    panel[r][threadIdx.x % kSide] = r < rows.count && k < x.cols ? x.value(stored(rows.first + r), k) : 0;
+    panel[r][threadIdx.x % kSide] = r < rows.count && k < x.cols ? x.value(rows.first + r, k) : 0;
   }
 }
 
-__device__ void sum_tile(const Product& product, const Experts& experts, Rows tokens, Rows weights, TileSums& into) {
+__device__ void sum_tile(const Product& product, Rows tokens, Rows weights, TileSums& into) {
   __shared__ Panel a;
   __shared__ Panel b;
   const int x = static_cast<int>(threadIdx.x % kSide);
   const int y = static_cast<int>(threadIdx.x / kSide);
   std::array<double, std::size_t{kEach} * kEach> sums{};
   for (int k = 0; k < product.a.cols; k += kSide) {
-    fill(a, product.a, tokens, k + x, [&](int m) { return experts.source_of(m); });
-    fill(b, product.b, weights, k + x, [&](int n) { return product.epilogue.gate.row_of_b(n); });
+    fill(a, product.a, tokens, k + x);
+    fill(b, product.b, weights, k + x);
     __syncthreads();
     for (int j = 0; j < kSide; ++j) {
 #pragma unroll
@@ -71,7 +69,7 @@ __global__ __launch_bounds__(kThreads, 1) void generic_gemm(const __grid_constan
     const Rows rows = experts.sizes == nullptr ? Rows{0, product.a.rows} : experts.rows_of(expert, product.a.rows);
     for (int m = static_cast<int>(blockIdx.y) * kTile; m < rows.count; m += static_cast<int>(gridDim.y) * kTile) {
       const Rows tokens{rows.first + m, min(kTile, rows.count - m)};
-      sum_tile(product, experts, tokens, weights, sums);
+      sum_tile(product, tokens, weights, sums);
       __syncthreads();
       store_tile(product.epilogue, tokens, weights, sums);
       __syncthreads();

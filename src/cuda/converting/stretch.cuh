@@ -107,9 +107,10 @@ class Stretch {
     const std::uint32_t bytes = next_scales_;
     next_scales_ = load_scales(stage + step_);
     ConvertedRun run;
-    with_token_decoder(a_, Fp16, [&]<class Decoder>(const Decoder& decoder) BLOCKSCALE_INLINE_LAMBDA {
+    const auto decode = [&]<class Decoder>(const Decoder& decoder) BLOCKSCALE_INLINE_LAMBDA {
       run = ConvertedRun::of(decoder, read_run<Decoder::kBits>(line), bytes);
-    });
+    };
+    Fp16 ? decode(Nvfp4ToF16(a_.kind)) : with_token_decoder(a_, false, decode);  // fp8 would be widened instead
     return run;
   }
 

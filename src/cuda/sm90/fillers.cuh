@@ -12,11 +12,23 @@ enum class Use : std::uint8_t { groups, experts, converting };
 enum Warp : std::uint8_t { kTokenWarp, kCodeWarp, kFirstScaleWarp };
 static_assert(kFirstScaleWarp + kScaleWarps == kLoaderWarps);
 
+constexpr SlotShape token_shape(Scheme scheme) {
+  const SchemeTraits traits = traits_of(scheme);
+  return {traits.token_bytes, traits.depth, true, token_box(scheme), kMaxTokens, plan::is_ordered(scheme)};
+}
+
+constexpr SlotShape weight_shape(Scheme scheme, bool gated) {
+  const SchemeTraits traits = traits_of(scheme);
+  const int box_rows = gated ? kHalvesBox : weight_box(scheme);
+  const bool prepared = scheme == Scheme::mxfp4_fp8;
+  return {traits.row_bytes, traits.depth, swizzles_weights(scheme), box_rows, kTileRows, prepared, gated};
+}
+
 template <Scheme S>
 __device__ __forceinline__ void load_tokens_in_place(const Tile& tile, Ring& ring) {
   // Those of an FP8 pair are rows of b, which L2 must keep only if several tiles read them.
   const ptx::Eviction eviction = Config<S>::kExchanged && !tile.shares_b ? kWeightEviction : ptx::Eviction::normal;
-  const CodeLoader<traits_of(S).token_bytes, Config<S>::kDepth, true, token_box(S), kMaxTokens> loader{
+  const CodeLoader<token_shape(S)> loader{
       tile.group.product.a,       tile.params.experts.a, tile.params.map(tile.group, kTokenMap),
       tile.group.token_transport, tile.tokens,           eviction};
   loader.load(tile, ring, Config<S>::pause(tile.params, false), [&](int stage) {
@@ -63,17 +75,14 @@ __device__ __forceinline__ void load_codes(const Params& params, int block, Ring
           .load(tile, ring, Config<S>::pause(params, For == Use::converting), also);
     };
     if (For == Use::experts && !Config<S>::kInPlace && tile.gate().half != 0) {
-      load(std::type_identity<
-               CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), kHalvesBox, kTileRows, true>>{},
-           {tile.weights.first / 2, tile.weights.count / 2}, [](int) {});
+      load(std::type_identity<CodeLoader<weight_shape(S, true)>>{}, {tile.weights.first / 2, tile.weights.count / 2},
+           [](int) {});
     } else {
       const ScaleAtoms<keeps_scale_bytes(S) ? Config<S>::kScaleBytes / kTileRows : Interleaved::kBlocks> scales(tile);
-      load(
-          std::type_identity<CodeLoader<kRowBytes, Config<S>::kDepth, swizzles_weights(S), weight_box(S), kTileRows>>{},
-          tile.weights, [&](int stage) {
-            if (keeps_scale_bytes(S) && tile.group.copies_scales)
-              scales.copy(stage, ring.slot() + kTileRows * kRowBytes, ring.filled());
-          });
+      load(std::type_identity<CodeLoader<weight_shape(S, false)>>{}, tile.weights, [&](int stage) {
+        if (keeps_scale_bytes(S) && tile.group.copies_scales)
+          scales.copy(stage, ring.slot() + kTileRows * kRowBytes, ring.filled());
+      });
     }
     if (Config<S>::kExchanged) hand_over_slots<true>(tile, ring);
   });

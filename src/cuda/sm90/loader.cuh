@@ -76,9 +76,19 @@ __device__ __forceinline__ std::uint32_t read_word(const std::uint8_t* from, int
   return word;
 }
 
-/// Copies a stage of some rows of an operand, which is `Depth` times kStageK long. Past the end of K it writes zeros.
-/// With `Halves`, the second half of a slot has the rows that come `Gate::half` after those of the first.
-template <int RowBytes, int Depth, bool Swizzled, int BoxRows, int MostRows, bool Halves = false>
+/// A stage of an operand, and how it lies in a slot.
+struct SlotShape {
+  int row_bytes;
+  int depth;  ///< It is this many times kStageK long.
+  bool swizzled;
+  int box_rows;
+  int most_rows;
+  bool suits_tma;       ///< Every operand that is routed to the kernel does.
+  bool halves = false;  ///< The second half of a slot has the rows that come `Gate::half` after those of the first.
+};
+
+/// Copies a stage of some rows of an operand. Past the end of K it writes zeros.
+template <SlotShape Slot>
 struct CodeLoader {
   const Matrix& matrix;
   const MatrixSteps& steps;
@@ -90,7 +100,7 @@ struct CodeLoader {
   /// also(stage) may add to each slot.
   template <class Also>
   __device__ __forceinline__ void load(const Tile& tile, Ring& ring, int pause, Also also) const {
-    if (!kGathers || transport == Transport::tma) {
+    if (Slot.suits_tma || transport == Transport::tma) {
       if (ptx::elect_one()) ptx::prefetch_map(map);
       const Boxes boxes(*this, tile);
       const auto fill = [&](int stage) {
@@ -98,19 +108,19 @@ struct CodeLoader {
         if (!ptx::elect_one()) return;
         ptx::barrier_arrive_expecting(ring.filled(), boxes.bytes);
         boxes.each(stage >> tile.params.splits, [&](int i, int3 at) {
-          ptx::tma_copy_box(ring.slot() + i * BoxRows * kSliceWidth, map, at, ring.filled(), eviction);
+          ptx::tma_copy_box(ring.slot() + i * Slot.box_rows * kSliceWidth, map, at, ring.filled(), eviction);
         });
       };
       fill_stages(tile, ring, fill, pause);
-    } else if constexpr (kGathers) {
+    } else if constexpr (!Slot.suits_tma) {
       fill_stages(tile, ring, [&](int stage) {
         also(stage);
 #pragma unroll 1
-        for (int row = 0; row < MostRows; row += kPartRows) {
+        for (int row = 0; row < Slot.most_rows; row += kPartRows) {
           const std::uint8_t* first = matrix.codes + tile.expert * steps.codes + row_at(tile, row) * matrix.code_stride;
 #pragma unroll 1
           for (int slice = 0; slice < kSlices; ++slice) {
-            const ptx::Shared to = ring.slot() + (slice * round_up(rows.count, BoxRows) + row) * kSliceWidth;
+            const ptx::Shared to = ring.slot() + (slice * round_up(rows.count, Slot.box_rows) + row) * kSliceWidth;
             gather(to, first, (stage >> tile.params.splits) * kSlices + slice);
           }
         }
@@ -120,14 +130,14 @@ struct CodeLoader {
   }
 
  private:
-  static constexpr int kSliceWidth = std::min(RowBytes / Depth, kSliceBytes);
-  static constexpr int kSlices = RowBytes / kSliceWidth;
-  static constexpr bool kGathers = kSlices == Depth;  ///< 16-bit tokens always suit TMA.
-  static constexpr int kPartRows = Halves ? MostRows / 2 : MostRows;
+  static constexpr int kSliceWidth = std::min(Slot.row_bytes / Slot.depth, kSliceBytes);
+  static constexpr int kSlices = Slot.row_bytes / kSliceWidth;
+  static constexpr int kBoxes = Slot.most_rows / Slot.box_rows;
+  static constexpr int kPartRows = Slot.halves ? Slot.most_rows / 2 : Slot.most_rows;
 
   /// The operand's row that a row of the slot holds.
   [[nodiscard]] __device__ int row_at(const Tile& tile, int row) const {
-    return rows.first + (Halves && row >= kPartRows ? row - kPartRows + tile.gate().half : row);
+    return rows.first + (Slot.halves && row >= kPartRows ? row - kPartRows + tile.gate().half : row);
   }
 
   /// Where TMA finds the rows. To it, prepared weights are one column of tiles.
@@ -136,17 +146,17 @@ struct CodeLoader {
     int bytes;
     int matrix;
     int2 step;  ///< From one slice to the next.
-    std::array<int, MostRows / BoxRows> tops;
+    std::array<int, kBoxes> tops;
 
     __device__ Boxes(const CodeLoader& loader, const Tile& tile)
-        : count(MostRows == BoxRows || Halves ? MostRows / BoxRows : ceil_div(loader.rows.count, BoxRows)),
-          bytes(count * box_height(loader.matrix, BoxRows) * RowBytes),
+        : count(kBoxes == 1 || Slot.halves ? kBoxes : ceil_div(loader.rows.count, Slot.box_rows)),
+          bytes(count * box_height(loader.matrix, Slot.box_rows) * Slot.row_bytes),
           matrix(loader.steps.codes == 0 ? 0 : tile.expert),
           step(loader.matrix.tiled ? int2{0, Tiled::kRows} : int2{kSliceWidth, 0}) {
       const int stages = loader.matrix.tiled ? plan::stage_count(loader.matrix.cols) : 1;
 #pragma unroll
-      for (int i = 0; i < MostRows / BoxRows; ++i) {
-        const unsigned row = loader.row_at(tile, i * BoxRows);
+      for (int i = 0; i < kBoxes; ++i) {
+        const unsigned row = loader.row_at(tile, i * Slot.box_rows);
         tops[i] = static_cast<int>(row / Tiled::kRows * Tiled::kRows * stages + row % Tiled::kRows);
       }
     }
@@ -154,7 +164,7 @@ struct CodeLoader {
     template <class Visit>
     __device__ __forceinline__ void each(int stage, Visit visit) const {
 #pragma unroll
-      for (int i = 0; i < MostRows / BoxRows; ++i) {
+      for (int i = 0; i < kBoxes; ++i) {
         if (i > 0 && i >= count) return;
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
@@ -178,15 +188,15 @@ struct CodeLoader {
     if (present && transport == Transport::async) {
 #pragma unroll 4
       for (int r = first; r < rows.count; r += kStep, from += step) {
-        ptx::copy_async<8>(slot + code_place<kSliceWidth, Swizzled>(r, byte), from);
+        ptx::copy_async<8>(slot + code_place<kSliceWidth, Slot.swizzled>(r, byte), from);
       }
       return;
     }
 #pragma unroll 1
     for (int r = first; r < rows.count; r += kStep, from += step) {
       const uint2 words = present ? uint2{read_word(from), read_word(from + 4)} : uint2{};
-      ptx::store_shared<4>(slot + code_place<kSliceWidth, Swizzled>(r, byte), words.x);
-      ptx::store_shared<4>(slot + code_place<kSliceWidth, Swizzled>(r, byte) + 4, words.y);
+      ptx::store_shared<4>(slot + code_place<kSliceWidth, Slot.swizzled>(r, byte), words.x);
+      ptx::store_shared<4>(slot + code_place<kSliceWidth, Slot.swizzled>(r, byte) + 4, words.y);
     }
     ptx::fence_async_proxy();  // wgmma reads FP8 codes where they are
   }
