@@ -83,6 +83,21 @@ def test_each_rule(target, recipe, m):
     check(target, a, b, *RECIPES[recipe], **terms)
 
 
+@pytest.mark.parametrize("rule", ["ceil", "floor", "rows", "moe", "global"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_every_mantissa_at_every_scale(target, format, rule):
+    """The sums are 0, so a result is its bias times its row's power of two. Each block starts with its greatest."""
+    rng, powers = np.random.default_rng(0), 2.0 ** np.arange(-136, 126)
+    magnitudes = np.outer(2.0 ** np.arange(-11, -4), np.arange(128, 256)).ravel()
+    blocks = []
+    for greatest in (4, 6, 7, 255 / 32):
+        rest = np.resize(np.outer(magnitudes[magnitudes <= greatest], [1, -1]), (58, 31))
+        blocks.append(np.insert(rest, 0, greatest, axis=1))
+    bias = np.concatenate(blocks).ravel()
+    a, b = target.floats(np.zeros((len(powers), 32)), "bfloat16"), small_integers(target, rng, "nvfp4", len(bias), 32)
+    check(target, a, b, format, {"rule": rule}, bias=target.floats(bias), row_scale=target.floats(powers))
+
+
 @pytest.mark.parametrize("layout", ["plain", "interleaved"])
 @pytest.mark.parametrize("m", [1, 16, 128, 150])
 @each("kinds", MAIN_PAIRS)

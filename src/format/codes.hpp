@@ -95,6 +95,41 @@ BLOCKSCALE_INLINE RunCodes encode_run(const RunValues& x) {
   return codes;
 }
 
+template <class Element>
+BLOCKSCALE_INLINE RunCodes encode_scaled_run(const RunValues& x, float factor) {
+  return encode_run<Element>(multiply_run(x, factor));
+}
+
+/// The factor is a power of two, or 0.
+template <class Element>
+BLOCKSCALE_INLINE RunCodes encode_scaled_run(const RunBits<BFloat16>& x, float factor) {
+  RunValues values = widen_run<BFloat16>(x);
+  for (float& value : values) value *= factor;
+  return encode_run<Element>(values);
+}
+
+#ifdef __CUDA_ARCH__
+/// The code of a magnitude v is the least of 2v, v + 2, v / 2 + 4 and 7, rounded. In BF16, a sum with 128 does that
+/// rounding and leaves the result in its low byte.
+template <>
+BLOCKSCALE_INLINE RunCodes encode_scaled_run<E2M1>(const RunBits<BFloat16>& x, float factor) {
+  const auto pairs = bits_as<RunPairs>(x);
+  const auto two = [&](int i) {
+    const auto both = [](float value) { return __float2bfloat162_rn(value); };
+    const __nv_bfloat162 v = __hmul2_rn(__habs2(bits_as<__nv_bfloat162>(pairs[i])), both(factor));
+    const auto line = [&](float slope, float start) { return __hfma2(v, both(slope), both(128 + start)); };
+    return bits_as<std::uint32_t>(__hmin2(__hmin2(line(2, 0), line(1, 2)), __hmin2(line(0.5F, 4), both(128 + 7))));
+  };
+  const auto four = [&](int i) {
+    return __byte_perm(two(i), two(i + 1), 0x6420) | (__byte_perm(pairs[i], pairs[i + 1], 0x7531) >> 4 & 0x08080808);
+  };
+  const auto eight = [&](int i) {
+    return __byte_perm(four(i), four(i + 2), 0x6420) + 16 * __byte_perm(four(i), four(i + 2), 0x7531);
+  };
+  return {eight(0), eight(4)};
+}
+#endif
+
 /// The code of one value, and what that code stands for.
 BLOCKSCALE_INLINE std::pair<std::uint32_t, float> round_to_e4m3(float x) {
 #if __CUDA_ARCH__ >= 890

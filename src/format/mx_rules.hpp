@@ -18,12 +18,15 @@ class MxRules {
   /// Only Rule::global has a global scale other than 1.
   BLOCKSCALE_INLINE MxRules(Rule rule, const GlobalScale& global) : rule_(rule), global_(global.inverse) {}
 
-  [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(const RunValues& x, float amax) const {
+  /// A run is RunValues, or with a global scale of 1 it may be BF16.
+  template <class Run>
+  [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(const Run& x, float amax) const {
     const std::uint32_t byte = scale_byte(amax);
-    if (byte >= E8M0::kNan) return {{}, E8M0::kNan};
+    // No finite block has the greatest scale, so the reciprocal is a normal number.
+    const float reciprocal = byte == 0 && rule_ == Rule::moe ? 0.0F : bits_as<float>((2 * E8M0::kBias - byte) << 23);
+    const RunCodes codes = encode_scaled_run<Element>(x, global_ * reciprocal);
+    if (byte >= E8M0::kNan) return {{}, E8M0::kNan};  // tested last, so that a GPU needs no branch
     if (byte == 0 && rule_ == Rule::global) return {};
-    const float reciprocal = byte == 0 && rule_ == Rule::moe ? 0.0F : E8M0::decode(2 * E8M0::kBias - byte);
-    const RunCodes codes = encode_run<Element>(multiply_run(x, global_ * reciprocal));
     return {rule_ == Rule::global ? without_negative_zeros<Element>(codes) : codes, byte};
   }
 

@@ -32,6 +32,10 @@ class Nvfp4Rules {
     return {Fixed == Rule::b12x && scale == 0 ? RunCodes{} : codes, byte};
   }
 
+  [[nodiscard]] BLOCKSCALE_INLINE QuantizedRun quantize(const RunBits<BFloat16>& x, float amax) const {
+    return quantize(widen_run<BFloat16>(x), amax);
+  }
+
  private:
   /// NaN, from a global scale that is not positive and finite, stays NaN through std::max.
   [[nodiscard]] BLOCKSCALE_INLINE float ideal_scale(float amax) const {

@@ -54,7 +54,7 @@ class QuantizedStore {
       }
     }
     to.store<Rules::kFormat>(static_cast<std::uint8_t*>(epilogue_.out) + run.m * epilogue_.stride, run.m, run.n,
-                             rules_.quantize(widen_run<BFloat16>(run.bits), amax));
+                             rules_.quantize(run.bits, amax));
   }
 
  private:
