@@ -29,7 +29,7 @@ def test_each_weight_comes_out_exactly(place, a_kind, spread, k):
     # Each row of a picks one weight. Some warpgroups have no row whose scales are further apart than 11.
     rng, n = np.random.default_rng(spread), 300
     codes = rng.integers(0, 16, (n, k), np.uint8)
-    spreads = np.where(np.isin(np.arange(n), [0, 37, 191, n - 1]), spread, min(spread, 11))[:, None]
+    spreads = np.where(np.isin(np.arange(n), [0, 37, 200, n - 1]), spread, min(spread, 11))[:, None]
     drops = rng.integers(0, spreads + 1, (n, k // 32))
     drops[:, :2] = rng.permuted(spreads * [0, 1], axis=1)
     b = place.build("mxfp4", codes, (rng.integers(2 + spreads, 252) - drops).astype(np.uint8))

@@ -174,7 +174,11 @@ __device__ __forceinline__ void barrier_wait(Shared barrier, std::uint32_t parit
       : "memory");
 }
 
-/// Waits for some of the block's threads, on a barrier other than that of __syncthreads.
+// A block's numbered barriers. __syncthreads has the first.
+
+inline constexpr unsigned kBarriers = 16;
+
+/// Waits for some of the block's threads.
 template <int Threads>
 __device__ __forceinline__ void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
@@ -195,6 +199,23 @@ __device__ __forceinline__ bool sync_threads_or(bool condition) {
                : "n"(Threads)
                : "memory");
   return any != 0;
+}
+
+/// Waits for the caller's warpgroup, which is one of the first four.
+__device__ __forceinline__ void sync_warpgroup() {
+  asm volatile("bar.sync %0, 128;" ::"r"(4 + opaque(threadIdx.x) / 128) : "memory");
+}
+
+// One warp waits for another, at a barrier from 8 on. A branch would part the wgmma around these.
+
+__device__ __forceinline__ void sync_pair_if(bool wanted, unsigned barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, 64; }" ::"r"(wanted ? 1 : 0), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void arrive_at_pair_if(bool wanted, unsigned barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, 64; }" ::"r"(wanted ? 1 : 0), "r"(barrier)
+               : "memory");
 }
 
 // Clusters. Their barrier counts the threads that have not exited.

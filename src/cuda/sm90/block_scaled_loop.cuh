@@ -12,7 +12,10 @@ class BlockScaledLoop {
   Sums<Tokens> sums{};
 
   __device__ BlockScaledLoop(const Tile& tile, unsigned thread)
-      : stages_(tile.stages), runs_(tile, thread), scale_place_(row_scale_place(OwnedRows(thread).row(0))) {}
+      : stages_(tile.stages),
+        runs_(tile, thread),
+        turn_(thread),
+        scale_place_(row_scale_place(OwnedRows(thread).row(0))) {}
 
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
 #pragma unroll 1
@@ -38,10 +41,10 @@ class BlockScaledLoop {
   [[nodiscard]] __device__ static std::uint32_t strain() { return 0; }
 
  private:
-  __device__ __forceinline__ static void multiply(Sums<Tokens>& part, const Operands& operands, Ring& tokens) {
+  __device__ __forceinline__ void multiply(Sums<Tokens>& part, const Operands& operands, Ring& tokens) const {
     wgmma::pin(part);
     tokens.wait_filled();
-    multiply_stage<S, Tokens>(part, operands, describe_tokens<S>(tokens.slot()));
+    multiply_stage<S, Tokens>(part, operands, describe_tokens<S>(tokens.slot()), turn_);
     wgmma::wait();
     wgmma::pin(part);
     tokens.release();
@@ -50,6 +53,7 @@ class BlockScaledLoop {
 
   int stages_;
   WeightRuns<S> runs_;
+  Turn turn_;
   unsigned scale_place_;
 };
 

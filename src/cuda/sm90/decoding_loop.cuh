@@ -12,7 +12,7 @@ class DecodingLoop {
   Sums<Tokens> sums{};
 
   __device__ DecodingLoop(const Tile& tile, unsigned thread)
-      : stages_(tile.stages), runs_(tile, thread), second_(__any_sync(~0U, thread >= kMultipliers / 2) != 0) {}
+      : stages_(tile.stages), runs_(tile, thread), turn_(thread) {}
 
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
     wgmma::pin(sums);
@@ -27,10 +27,10 @@ class DecodingLoop {
       runs_.release(weights);
       weights.advance();
       const std::uint64_t descriptor = describe_tokens<S>(tokens.slot());
-      wait_for(tokens, stage == 1);  // in the first stage, fetching this code keeps them level
+      tokens.wait_filled();
       runs_.complete(operands);
-      multiply_stage<S, Tokens>(sums, operands, descriptor);
-      if (++stage < stages_) wait_for(weights, false);
+      multiply_stage<S, Tokens>(sums, operands, descriptor, turn_);
+      if (++stage < stages_) weights.wait_filled();
       runs_.read(weights.slot());  // after the last stage this is junk, and unused
       runs_.take_scales(stage);
       const Ring current = tokens;
@@ -45,33 +45,9 @@ class DecodingLoop {
   [[nodiscard]] __device__ std::uint32_t strain() const { return runs_.strain(); }
 
  private:
-  /// Warpgroups that start their wgmma together also end them together, and then both decode while the tensor cores
-  /// idle, for the rest of the tile. So after a wait that they may have shared, the second lets the first get ahead.
-  __device__ __forceinline__ void wait_for(const Ring& ring, bool are_level) const {
-    constexpr unsigned kLeadCycles = 160;
-    if constexpr (Tokens < 64) {  // then it costs little
-      ring.wait_filled();
-    } else if constexpr (Tokens > 192) {  // their ring may have only two slots, and a lead after each wait adds up
-      ring.wait_filled();
-      if (are_level) [[unlikely]]
-        give_lead(kLeadCycles);
-    } else if (!ring.is_filled() || are_level) [[unlikely]] {
-      ring.wait_filled();
-      // NVFP4 in the order of K loses a short lead on wide tiles. MXFP4 is slower with a long one.
-      give_lead(S == Scheme::nvfp4_bf16_ordered && Tokens > 128 ? 3 * Tokens : kLeadCycles);
-    }
-  }
-
-  __device__ __forceinline__ void give_lead(unsigned cycles) const {
-    if (!second_) return;
-    const auto start = static_cast<unsigned>(clock());
-    while (static_cast<unsigned>(clock()) - start < cycles) continue;
-    __syncwarp();
-  }
-
   int stages_;
   WeightRuns<S> runs_;
-  bool second_;
+  Turn turn_;
 };
 
 }  // namespace blockscale::cuda::sm90

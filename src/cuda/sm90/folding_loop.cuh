@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/folded_weights.cuh"
+#include "cuda/sm90/turn.cuh"
 
 namespace blockscale::cuda::sm90 {
 
@@ -11,7 +12,7 @@ class FoldingLoop {
  public:
   Sums<Tokens> sums{};
 
-  __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(thread) {}
+  __device__ FoldingLoop(const Tile& tile, unsigned thread) : stages_(tile.stages), folded_(thread), turn_(thread) {}
 
   /// Slots are given back once wgmma has ended, since it has then taken all that was loaded from them.
   __device__ __forceinline__ void run(Ring& weights, Ring& tokens) {
@@ -23,7 +24,7 @@ class FoldingLoop {
       const std::uint64_t descriptor = wgmma::swizzled_descriptor(current.slot());
       const Operands operands = fold(weights.slot());
       current.wait_filled();
-      issue(operands, descriptor);
+      issue(operands, descriptor, 0);
       Beginning::announce();
       std::array factors = folded_.factors();
       wgmma::pin(factors);
@@ -35,7 +36,7 @@ class FoldingLoop {
       }
 #pragma unroll
       for (int first = 0; first < Tokens; first += kPart) {
-        if (first > 0) issue(operands, wgmma::advance(descriptor, first * kStageK));
+        if (first > 0) issue(operands, wgmma::advance(descriptor, first * kStageK), first / kPart);
         const bool last = first + kPart == Tokens;
         if (last && kReadsEarly) begin_pass(weights);
         wgmma::wait();
@@ -81,8 +82,11 @@ class FoldingLoop {
     first_ = folded_.template read<kScarce>(weights.slot(), 0);
   }
 
-  __device__ __forceinline__ void issue(const Operands& operands, std::uint64_t tokens) {
+  /// The warpgroups may differ in their passes, so only a stage's last takes a turn.
+  __device__ __forceinline__ void issue(const Operands& operands, std::uint64_t tokens, int part) {
     constexpr int kBlocks = Weights::kBlocks;
+    const bool in_turn = Tokens >= Turn::kFewestTokens && folded_.ends_stage();
+    if (part == 0) turn_.take(in_turn);
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < kDepth * kBlocks; ++i) {
@@ -90,6 +94,7 @@ class FoldingLoop {
       const uint4 weights = operands[i / kBlocks][i % kBlocks];
       i == 0 ? wgmma::Instruction<kPart>::e4m3_anew(part_.data(), weights, tokens)
              : wgmma::Instruction<kPart>::e4m3(part_.data(), weights, wgmma::advance(tokens, place));
+      turn_.issued(part * kDepth * kBlocks + i + 1, kParts * kDepth * kBlocks, in_turn);
     }
     wgmma::commit();
   }
@@ -116,6 +121,7 @@ class FoldingLoop {
   int stages_;
   int stage_ = 0;
   Weights folded_;
+  Turn turn_;
   Weights::Slice first_;
   Sums<kPart> part_{};
 };

@@ -33,10 +33,14 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
   Ring weights = rings.weights();
   Ring tokens = rings.tokens();
   std::uint32_t strain = 0;
+  constexpr bool kTakesTurns = !Converts && !Config<S>::kExchanged;
+  static_assert(!Converts || round_up(plan::kNarrowTokens, traits_of(S).width_step) < Turn::kFewestTokens);
+  if constexpr (kTakesTurns) Turn(multiplier_thread()).open();
   for_each_tile<S>(params, block, HasExperts<S>{params, routed}, Converts,
                    [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA {
                      strain = max(strain, multiply_tile<S, Converts>(tile, weights, tokens));
                    });
+  if constexpr (kTakesTurns) Turn(multiplier_thread()).close();
   if constexpr (Config<S>::kExchanged) BufferedStore::wait();
   // Within that loop, repairs would keep the compiler from holding the rings' state in uniform registers.
   if constexpr (plan::may_need_repair(S)) {

@@ -2,6 +2,8 @@
 // memory, in slots that the loaders hand over empty.
 #pragma once
 
+#include <utility>
+
 #include "cuda/common/endings.cuh"
 #include "cuda/sm90/sums.cuh"
 #include "cuda/sm90/tile.cuh"
@@ -64,22 +66,29 @@ class Staging : public StagedRows<Exchanged> {
 
   [[nodiscard]] __device__ void* start() const { return __cvta_shared_to_generic(start_); }
 
-  /// Eight lanes take 128 columns of a row, so that their stores are one line. It is one loop for all widths.
-  __device__ __forceinline__ void finish(const Tile& tile, const OctetShare& share) const {
+  /// It is one loop for all widths. A warpgroup, or where a and b are exchanged a warp, reads only what it stored, so
+  /// that the other can go on multiplying. Two warps cannot hide a latency, so it reads a step ahead.
+  __device__ __forceinline__ void finish(const Tile& tile, OctetShare share) const {
     const Epilogue epilogue = tile.epilogue();
     const auto thread = static_cast<int>(multiplier_thread());
     const Rows rows = Exchanged ? tile.weights : tile.tokens;
     const Rows columns = Exchanged ? tile.tokens : tile.weights;
-    Exchanged ? __syncwarp() : ptx::sync_threads<kMultipliers>();  // there a warp reads only what it stored
+    share.rank = __reduce_max_sync(~0U, share.rank);  // or ptxas reads it anew in each step
+    const auto read = [&](int step) BLOCKSCALE_INLINE_LAMBDA {
+      const int row = Exchanged ? thread / 32 * 16 + step % 4 * 4 + thread % 32 / 8
+                                : share[step * 4 + thread % 128 / 32] * kOctet + thread % 32 / 4;
+      const int column =
+          Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : (thread / 128 * 4 + thread % 4) * kRunLength;
+      const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
+      return Run{load_run_pairs(start_ + (present ? 2 * this->place(row, column) : 0)), row, column, present};
+    };
+    Exchanged ? __syncwarp() : ptx::sync_warpgroup();
+    Run next = read(0);
     store_runs<1>(epilogue, [&](auto store) BLOCKSCALE_INLINE_LAMBDA {
 #pragma unroll 1
       for (int step = 0; share[Exchanged ? step / 4 * 16 : step * 4] * kOctet < tile.tokens.count; ++step) {
-        const int row = Exchanged ? thread / 32 * 16 + step % 4 * 4 + thread % 32 / 8
-                                  : share[step * 4 + thread / 64] * kOctet + thread % 64 / 8;
-        const int column = Exchanged ? share[step / 4 * 16 + thread % 8 * 2] * kOctet : thread % 8 * kRunLength;
-        const bool present = row >= tile.skipped && row < rows.count && column < columns.count;
-        const ptx::Shared from = start_ + (present ? 2 * this->place(row, column) : 0);
-        store(load_run_pairs(from), rows.first + row, columns.first + column, present);
+        const Run run = std::exchange(next, read(step + 1));
+        store(run.pairs, rows.first + run.row, columns.first + run.column, run.present);
       }
     });
   }
@@ -93,6 +102,13 @@ class Staging : public StagedRows<Exchanged> {
   }
 
  private:
+  struct Run {
+    RunPairs pairs;
+    int row;
+    int column;
+    bool present;
+  };
+
   /// In a cluster, the results follow the parked sums.
   static constexpr int kParkedBytes = (kMaxTokens / kOctet + 1) * kMultipliers * sizeof(float4);
   static constexpr int kHalfBytes = kTileRows * (kMaxTokens + kRunLength);

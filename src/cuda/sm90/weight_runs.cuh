@@ -4,6 +4,7 @@
 #include "cuda/common/decoders.cuh"
 #include "cuda/sm90/sums.cuh"
 #include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/turn.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace blockscale::cuda::sm90 {
@@ -19,14 +20,18 @@ __device__ __forceinline__ std::uint64_t describe_tokens(ptx::Shared slot) {
 
 /// Starts to add a stage to the sums.
 template <Scheme S, int Tokens>
-__device__ __forceinline__ void multiply_stage(Sums<Tokens>& sums, const Operands& operands, std::uint64_t tokens) {
+__device__ __forceinline__ void multiply_stage(Sums<Tokens>& sums, const Operands& operands, std::uint64_t tokens,
+                                               Turn turn) {
   constexpr bool kSliced = plan::is_ordered(S);
+  constexpr bool kInTurn = Tokens >= Turn::kFewestTokens;
+  turn.take(kInTurn);
   wgmma::fence();
 #pragma unroll
   for (int step = 0; step < kStageK / 16; ++step) {
     const int place = kSliced ? step / 4 * Tokens * kSliceBytes + step % 4 * 32 : step * 2 * plan::kMatrixBytes;
     wgmma::multiply_add<plan::uses_fp16(S), Tokens, kSliced ? kOctet * kSliceBytes : kOctetBytes>(
         sums.data(), operands[step], wgmma::advance(tokens, place));
+    turn.issued(step + 1, kStageK / 16, kInTurn);
   }
   wgmma::commit();
 }
