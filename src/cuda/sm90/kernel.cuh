@@ -12,15 +12,13 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// Whether there are experts. Some schemes have no register for that, so they ask anew for each tile.
-template <Scheme S, bool Converts>
+/// Whether there are experts. The main loops have no register for that, so it is asked anew for each tile.
+template <bool Possible>
 struct HasExperts {
   const Params& params;
-  bool known;
 
   __device__ explicit operator bool() const {
-    constexpr bool kAsks = plan::folds_scales(S) || plan::is_fp8_pair(S) || (S == Scheme::e4m3_f16 && !Converts);
-    return kAsks ? __any_sync(~0U, ptx::opaque(params.expert_count) != 0) != 0 : known;
+    return Possible && __any_sync(~0U, ptx::opaque(params.expert_count) != 0) != 0;
   }
 };
 
@@ -36,7 +34,7 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
   constexpr bool kTakesTurns = !Converts && !Config<S>::kExchanged;
   static_assert(!Converts || round_up(plan::kNarrowTokens, traits_of(S).width_step) < Turn::kFewestTokens);
   if constexpr (kTakesTurns) Turn(multiplier_thread()).open();
-  for_each_tile<S>(params, block, HasExperts<S, Converts>{params, routed}, Converts,
+  for_each_tile<S>(params, block, HasExperts < !Converts && !plan::is_ordered(S) > {params}, Converts,
                    [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA {
                      strain = max(strain, multiply_tile<S, Converts>(tile, weights, tokens));
                    });
