@@ -59,26 +59,38 @@ class Expander {
   __device__ Expander(const Form& form, const Source& source, const Matrix& a, int row, unsigned octet, unsigned stage)
       : form_(form), source_(source), a_(a), row_(row) {
     const unsigned lane = threadIdx.x % 32;
-    col_ = static_cast<int>(stage * kStageK + lane % 4 * kRun);
+    const unsigned col = stage * kStageK + lane % 4 * kRun;  // a signed one takes longer to divide
+    col_ = static_cast<int>(col);
     present_ = row >= 0 ? a_.cols - col_ : 0;
-    codes_ = a_.codes + row_ * a_.code_stride + col_ / 8 * std::int64_t{a_.bits};
-    scales_ = a_.scales == nullptr || present_ <= 0 ? nullptr : a_.scale_at(row_, col_);
+    codes_ = a_.codes + row_ * a_.code_stride + col / 8 * std::int64_t{a_.bits};
+    scales_ = a_.scales == nullptr || present_ <= 0 ? nullptr : a_.scale_at(static_cast<unsigned>(row), col);
     const std::int64_t place = std::int64_t{form.splits ? 2 * stage : stage} * source.octets + octet;
-    to_ = source.to + (form.row_major ? (std::int64_t{octet * kOctet + lane / 4} * source.stages * kStageK + col_) * 2
+    to_ = source.to + (form.row_major ? (std::int64_t{octet * kOctet + lane / 4} * source.stages * kStageK + col) * 2
                                       : place * kOctetBytes + lane * sizeof(std::uint32_t));
   }
 
-  __device__ void run() const { source_.aligned ? aligned() : unaligned(); }
+  /// It calls wait() just before its first load, so that the code for its operand has been fetched by then.
+  template <class Wait>
+  __device__ void run(Wait wait) const {
+    if (!source_.aligned) {
+      wait();
+      unaligned();
+    } else if (is_dense(a_.kind)) {
+      wait();
+      copy();
+    } else {
+      with_token_decoder(a_, form_.fp16, [&](const auto& decoder) BLOCKSCALE_INLINE_LAMBDA {
+        wait();
+        decode(decoder);
+      });
+    }
+  }
 
  private:
-  __device__ void aligned() const {
-    if (is_dense(a_.kind)) {
-      const auto values = load_run<16, uint4>(codes_, present_);
+  __device__ void copy() const {
+    const auto values = load_run<16, uint4>(codes_, present_);
 #pragma unroll
-      for (int eighth = 0; eighth < 4; ++eighth) write_values(eighth, reorder(eighth_of(values, eighth)));
-    } else {
-      with_token_decoder(a_, form_.fp16, [&](const auto& decoder) BLOCKSCALE_INLINE_LAMBDA { decode(decoder); });
-    }
+    for (int eighth = 0; eighth < 4; ++eighth) write_values(eighth, reorder(eighth_of(values, eighth)));
   }
 
   /// An element at a time.
@@ -100,12 +112,11 @@ class Expander {
   template <class Decoder>
   __device__ void decode(const Decoder& decoder) const {
     constexpr int kBits = Decoder::kBits;
+    // Nothing that is loaded is used before the last load, or they would wait for one another.
+    const std::uint32_t first = scales_ != nullptr ? scales_[0] : Decoder::kBlank;
+    const std::uint32_t second = Decoder::kScaleBytes == 2 && present_ > Nvfp4::kBlock ? scales_[1] : 0U;
     const auto run = load_run<kBits, std::conditional_t<kBits == 8, uint4, uint2>>(codes_, present_);
-    std::uint32_t bytes = Decoder::kBlank;
-    if (scales_ != nullptr) {
-      bytes = scales_[0] | (Decoder::kScaleBytes == 2 && present_ > Nvfp4::kBlock ? scales_[1] * 256U : 0U);
-    }
-    const auto scale = token_scale<Decoder>(bytes);
+    const auto scale = token_scale<Decoder>(first | ptx::opaque(second) << 8);
 #pragma unroll
     for (int eighth = 0; eighth < 4; ++eighth) write(to_, eighth, decoder.decode(run, scale, eighth));
   }
@@ -155,20 +166,24 @@ __device__ unsigned own_task() { return blockIdx.x * kWarps + __shfl_sync(~0U, t
 
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
   unsigned task = own_task();
+  if (task >= params.first_tasks.back()) return;
   unsigned group = 0;
 #pragma unroll
-  for (int g = 1; g <= plan::kMaxGroups; ++g) group += task >= params.first_tasks[g] ? 1 : 0;
-  if (group == plan::kMaxGroups) return;
+  for (int step = plan::kMaxGroups / 2; step > 0; step /= 2)
+    group += task >= params.first_tasks[group + step] ? step : 0;
 
   const Source& source = params.sources[group];
   task -= params.first_tasks[group];
   const unsigned octet = source.by_tasks.divide(task);
   const unsigned stage = task - octet * source.tasks();
   const int row = lane_row(octet, source.a.rows);
-  const Expander expander(params.form, source, source.a, row, octet, stage);
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();  // any sooner, and the product's blocks would crowd some multiprocessors
-  stage < source.stages ? expander.run() : inspect(source, source.a, row, octet, stage - source.stages);
+  const auto wait = [] {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();  // any sooner, and the product's blocks would crowd some multiprocessors
+  };
+  if (stage < source.stages) return Expander(params.form, source, source.a, row, octet, stage).run(wait);
+  wait();
+  inspect(source, source.a, row, octet, stage - source.stages);
 }
 
 __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_constant__ RoutedParams params) {
@@ -194,7 +209,7 @@ __global__ __maxnreg__(kRegisters) void expand_routed_tokens(const __grid_consta
     const Matrix a = part_of(source.a, experts.a, static_cast<int>(own));
     const unsigned place = own * params.octets_apart + octet;
     if (const unsigned part = ptx::opaque(stage); part < source.stages) {
-      Expander(params.form, source, a, row, place, part).run();
+      Expander(params.form, source, a, row, place, part).run([] {});
     } else {
       inspect(source, a, row, place, part - source.stages);
     }

@@ -23,8 +23,7 @@ class DirectStore {
     const std::int64_t place =
         is_staged(tile) ? staged.place(row, column) : (rows.first + row) * stride + columns.first + column;
     start_ = ptx::opaque_wide((is_staged(tile) ? 0 : bits_as<std::uint64_t>(tile.epilogue().out)) + place * kBytes);
-    // If ptxas knew that it is uniform, each address would take three instructions.
-    step_ = __shfl_xor_sync(~0U, static_cast<unsigned>(stride * kBytes), 1);
+    step_ = static_cast<unsigned>(stride * kBytes);
     const auto flag = [](bool holds, Flag which) { return holds ? 1U << which : 0; };
     rest_ = ptx::opaque(flag(product.epilogue.dtype == DType::float16, kHalf) | flag(row < tile.skipped, kSkipsFirst) |
                         flag(row + 1 < tile.skipped, kSkipsSecond) | flag(OwnedRows(thread).swapped != 0, kSwapped) |
