@@ -8,17 +8,19 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// Each warp has boxes of its own 16 rows, so it waits for no other.
+/// A box has a warpgroup's rows, and each of its warps sends one. More and smaller boxes would fill TMA's queue, and
+/// hold the warps up.
 class BufferedStore {
  public:
   /// The buffer follows the ring.
-  __device__ BufferedStore(const Ring& ring, unsigned thread) : start_(ring.end() + thread / 32 * kBoxBytes) {}
+  __device__ BufferedStore(const Ring& ring, unsigned thread) : start_(ring.end() + thread / 128 * kBoxBytes) {}
 
   template <int Tokens, bool Half>
   __device__ __forceinline__ void write(const Sums<Tokens>& sums, std::array<float, 2> factors) const {
-    const unsigned lane = threadIdx.x % 32;
-    const ptx::Shared own = start_ + code_place<kSliceBytes, true>(lane % kResultBoxRows, lane / kResultBoxRows * 16);
+    const unsigned thread = ptx::opaque(threadIdx.x) % 128;
+    const ptx::Shared own = start_ + code_place<kSliceBytes, true>(thread / 32 * 16 + thread % 16, thread & 16);
     wait();
+    ptx::sync_warpgroup();
 #pragma unroll
     for (int first = 0; first < Tokens; first += 2 * kOctet) {
       const auto pair = [&](int i) {
@@ -35,15 +37,13 @@ class BufferedStore {
     const CUtensorMap& map = tile.params.map(tile.group, kResultMap);
     const int warp = __shfl_sync(~0U, static_cast<int>(multiplier_thread() / 32), 0);
     const ptx::Shared from = __shfl_sync(~0U, start_, 0);
+    const int box = warp % 4;
     ptx::fence_async_proxy();
-    __syncwarp();
-    if (ptx::elect_one()) {
-#pragma unroll
-      for (int box = 0; box < Tokens / kFp8Box; ++box) {
-        ptx::tma_store_box(map,
-                           {2 * (tile.tokens.first + box * kFp8Box), tile.weights.first + warp * kResultBoxRows, 0},
-                           from + box * kBoxStep);
-      }
+    ptx::sync_warpgroup();
+    if (box < Tokens / kFp8Box && ptx::elect_one()) {
+      ptx::tma_store_box(map,
+                         {2 * (tile.tokens.first + box * kFp8Box), tile.weights.first + warp / 4 * kResultBoxRows, 0},
+                         from + box * kBoxStep);
       ptx::commit_stores();
     }
     __syncwarp();
@@ -57,7 +57,8 @@ class BufferedStore {
 
  private:
   static constexpr int kBoxBytes = kResultBoxRows * kSliceBytes;
-  static constexpr int kBoxStep = kMultiplierWarps * kBoxBytes;
+  static constexpr int kBoxStep = kTileRows * kSliceBytes;
+  static_assert(kMaxTokens / kFp8Box <= kMultiplierWarps / 2);
 
   ptx::Shared start_;
 };

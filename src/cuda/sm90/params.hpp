@@ -47,8 +47,8 @@ constexpr bool swizzles_weights(Scheme scheme) {
 /// which never straddle two tiles of prepared weights.
 inline constexpr int kHalvesBox = 16;
 
-/// A warp's part of a tile.
-inline constexpr int kResultBoxRows = kTileRows / kMultiplierWarps;
+/// A warpgroup's part of a tile.
+inline constexpr int kResultBoxRows = kTileRows / 2;
 
 /// How bytes get into shared memory: the fastest way that their base and stride allow.
 enum class Transport : std::uint8_t {
