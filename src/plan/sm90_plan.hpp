@@ -50,7 +50,7 @@ constexpr SchemeTraits traits_of(Scheme scheme) {
       {128, 256, 0, 32, false, 400},                        // e4m3_f16
       {128, 256, 1024, 32, false, 800, 128},                // e4m3_blocks_f16
       {128, 128, 0, 64, true, 370},                         // fp8_plain
-      {128, 128, 1024, 64, true, 420},                      // fp8_blocks
+      {128, 128, 1024, 64, true, 460},                      // fp8_blocks
       {128, 128, 1536, 64, true, 500},                      // fp8_row_blocks
       {64, 256, 1024, 32, false, 720},                      // nvfp4_bf16_ordered
       {64, 256, 512, 32, false, 800},                       // mxfp4_bf16_ordered
