@@ -80,8 +80,7 @@ void describe_group(const Product& given, const plan::Route& route, const std::b
   group.scale_transport = std::max(describe_scales(weights.first), describe_scales(weights.second()));
   const bool has_bytes = keeps_scale_bytes(route.scheme) && product.b.scales != nullptr;
   group.copies_scales = has_bytes && group.scale_transport == Transport::tma && product.epilogue.gate.half == 0;
-  group.needs_scale_warps =
-      keeps_scale_bytes(route.scheme) ? has_bytes && !group.copies_scales : traits_of(route.scheme).scale_bytes != 0;
+  group.needs_scale_warps = has_bytes && !group.copies_scales;
   params.has_scale_warps = group.needs_scale_warps || (index > 0 && params.has_scale_warps);
   group.expanded = expanded;
   group.expanded_octets = ceil_div(expansion.rows, kOctet);

@@ -72,8 +72,8 @@ struct GroupParams {
   Transport token_transport;  ///< If they are read where they are.
   Transport code_transport;
   Transport scale_transport;
-  bool copies_scales;  ///< The warp that copies the codes does that too.
-  bool needs_scale_warps;
+  bool copies_scales;      ///< The warp that copies the codes does that too.
+  bool needs_scale_warps;  ///< To copy scale bytes.
   bool paired;             ///< N is even and every row of the output is aligned to two elements.
   bool direct;             ///< It is also plain enough to be stored straight from registers.
   bool buffered;           ///< Or through a buffer, which is then the way taken.

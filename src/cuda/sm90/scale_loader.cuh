@@ -63,7 +63,7 @@ class ScaleByteLoader {
   /// Only experts are gated.
   template <bool Routed>
   __device__ __forceinline__ void load(Ring& ring) const {
-    if (Routed && scales_ != nullptr && tile_.gate().half != 0) {
+    if (Routed && tile_.gate().half != 0) {
       load_halves(ring);
     } else if (!tile_.group.needs_scale_warps) {
       fill_stages(tile_, ring, [&](int) { ring.publish(); });
