@@ -36,7 +36,8 @@ def moe_gemm(
 ) -> Array:
     """Multiplies each expert's rows of `a` by its weights. The other arguments are as for `gemm`.
 
-    Rows that no expert has are left as they are in a given `out`, and are otherwise zero.
+    Rows that no expert has are left as they are in a given `out`, and are otherwise zero. So is the global scale
+    of an nvfp4 result, if no expert has any row.
 
     Args:
         a: `[T, K]` with `offsets`, or `[E, most rows, K]` with `counts`.

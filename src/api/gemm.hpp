@@ -19,7 +19,7 @@ class GroupedGemm {
     return (staging_ ? staging_->workspace_bytes() : 0) + passes_.workspace_bytes;
   }
 
-  /// What callers are told, since they may keep one workspace for their largest M.
+  /// What callers are told: with an expansion that these sizes are spared, since a smaller M could need it.
   [[nodiscard]] std::size_t ample_workspace_bytes() const {
     return workspace_bytes() + std::max(passes_.spared_bytes, passes_.workspace_bytes) - passes_.workspace_bytes;
   }

@@ -29,7 +29,7 @@ constexpr std::int64_t expanded_bytes(const Matrix& a, const Route& route) {
   return value_bytes(a, route) + (is_mx(a.kind) ? round_up(a.rows, kWorkspaceAlignment) : 0);
 }
 
-/// Whether the same operands could need an expansion if they had fewer rows. Callers may keep one workspace for all.
+/// Whether the same operands could need an expansion if they had fewer rows.
 constexpr bool spares_expansion(const Route& route) {
   return is_ordered(route.scheme) || route.scheme == Scheme::mxfp4_fp8 || route.conversion == Conversion::in_ring ||
          route.conversion == Conversion::widened;

@@ -26,7 +26,7 @@ _SHAPES_HELP = (
     f"Suites ({', '.join([*SUITES, *_OWN_TABLES])}), or shapes: G1 to G5, D1 to D15, MxNxK, or M1,M2,...xNxK for "
     "groups. By default, grouped-nvfp4."
 )
-_PREPARE_HELP = "Prepare the weights first. By default suites do, except grouped-nvfp4 and scaling; shapes do not."
+_PREPARE_HELP = "Prepare the weights first. By default suites do, but for NVFP4 x NVFP4; shapes do not."
 
 
 def _choose_peers(device: bs.Device, wanted: bool, names: Sequence[str]) -> dict[str, Peer]:

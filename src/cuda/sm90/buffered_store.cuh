@@ -8,8 +8,7 @@
 
 namespace blockscale::cuda::sm90 {
 
-/// A box has a warpgroup's rows, and each of its warps sends one. More and smaller boxes would fill TMA's queue, and
-/// hold the warps up.
+/// A box has a warpgroup's rows, so a warp sends one at most. Warps that send several smaller ones wait for TMA.
 class BufferedStore {
  public:
   /// The buffer follows the ring.
