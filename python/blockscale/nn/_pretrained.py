@@ -34,7 +34,7 @@ def from_pretrained(
         device: Where the model goes.
         dtype: That of the activations and of the tensors that are not quantized. By default the checkpoint's.
             A GPU needs bfloat16 or float16, unless `quantize_a` is set and the model has no experts.
-        quantize_a: For each `Linear`. If it is nvfp4 or fp8, one whose weight is too uses any `input_scale`.
+        quantize_a: For each `Linear`. With nvfp4 or fp8, one whose weight has that format uses any `input_scale`.
         options: For `AutoModelForCausalLM.from_config`, such as `attn_implementation`.
     """
     from blockscale.checkpoints import locate, read  # the other modules do without its packages

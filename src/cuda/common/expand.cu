@@ -167,6 +167,7 @@ __device__ unsigned own_task() { return blockIdx.x * kWarps + __shfl_sync(~0U, t
 __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Params params) {
   unsigned task = own_task();
   if (task >= params.first_tasks.back()) return;
+  static_assert((plan::kMaxGroups & (plan::kMaxGroups - 1)) == 0, "for the bisection");
   unsigned group = 0;
 #pragma unroll
   for (int step = plan::kMaxGroups / 2; step > 0; step /= 2)
@@ -179,7 +180,7 @@ __global__ __maxnreg__(kRegisters) void expand_tokens(const __grid_constant__ Pa
   const int row = lane_row(octet, source.a.rows);
   const auto wait = [] {
     ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();  // any sooner, and the product's blocks would crowd some multiprocessors
+    ptx::allow_next_kernel();  // no sooner, since the product reads its weights without waiting
   };
   if (stage < source.stages) return Expander(params.form, source, source.a, row, octet, stage).run(wait);
   wait();

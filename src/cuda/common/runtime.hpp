@@ -58,7 +58,7 @@ struct LaunchSize {
 /// How many such clusters the current device runs at once.
 int resident_clusters(const void* kernel, const LaunchSize& size);
 
-/// A kernel's one argument. The host takes a microsecond to send 6 KB of it, so it leaves out what is not used.
+/// A kernel's one argument. Each 6 KB of it costs the host up to a microsecond, so what is not used is left out.
 struct KernelArgument {
   template <class Struct>
   explicit KernelArgument(const Struct& whole) : start(&whole) {}
