@@ -31,8 +31,10 @@ struct Config {
     return keeps_scale_bytes(S) ? params.has_scale_warps : kScaleBytes != 0;
   }
 
-  /// An ordered scheme has none: their schedule would take the time that it saves.
-  __device__ static bool has_experts(const Params& params) { return !plan::is_ordered(S) && params.expert_count != 0; }
+  /// An ordered scheme may not: their schedule would take the time that it saves.
+  static constexpr bool kMayHaveExperts = !plan::is_ordered(S);
+
+  __device__ static bool has_experts(const Params& params) { return kMayHaveExperts && params.expert_count != 0; }
 };
 
 /// Those of each thread.

@@ -34,7 +34,8 @@ __device__ __forceinline__ void multiply(const Params& params, int block, ptx::S
   constexpr bool kTakesTurns = !Converts && !Config<S>::kExchanged;
   static_assert(!Converts || round_up(plan::kNarrowTokens, traits_of(S).width_step) < Turn::kFewestTokens);
   if constexpr (kTakesTurns) Turn(multiplier_thread()).open();
-  for_each_tile<S>(params, block, HasExperts < !Converts && !plan::is_ordered(S) > {params}, Converts,
+  constexpr bool kMayHaveExperts = !Converts && Config<S>::kMayHaveExperts;
+  for_each_tile<S>(params, block, HasExperts<kMayHaveExperts>{params}, Converts,
                    [&](const Tile& tile) BLOCKSCALE_INLINE_LAMBDA {
                      strain = max(strain, multiply_tile<S, Converts>(tile, weights, tokens));
                    });
