@@ -58,6 +58,9 @@ BAD_CALLS = [
     (lambda c, t: c.update(alpha=1e50), ValueError, "alpha[0] is 1e+50; expected a number that FP32 can hold"),
     (lambda c, t: c.update(tile=(2**32 + 128, 0)), TypeError, "tile is (4294967424, 0); expected a tuple of two"),
     (lambda c, t: second(c, "out", t.poisoned(4, 6).to_sparse()), TypeError, "out[1] is sparse"),
+    (lambda c, t: second(c, "out", freed(t.poisoned(5, 6))), ValueError, "out[1] has had its storage freed"),
+    (lambda c, t: second(c, "out", negated(t.poisoned(4, 6))), TypeError, "out[1] is sparse, nested or lazily negated"),
+    (lambda c, t: second(c, "a", freed(t.poisoned(5, 32).half())), ValueError, "a[1] has had its storage freed"),
     (lambda c, t: c.update(alpha="2"), TypeError, "alpha is of type str; expected a number or a float32 array"),
     (lambda c, t: c.update(alpha=[1, 2, 3]), ValueError, "alpha has 3 items; expected 2"),
     (
@@ -85,6 +88,8 @@ BAD_GEMMS = [
     (lambda c, t: {"a": c["a"][:, :16]}, ValueError, "b has K = 32; expected 16, as in a"),
     (lambda c, t: {"a": c["a"].T.contiguous().T}, ValueError, "a has a stride of 4 along its rows; expected 1"),
     (lambda c, t: {"a": c["a"].to_sparse()}, TypeError, "a is sparse"),
+    (lambda c, t: {"a": negated(c["a"])}, TypeError, "a is sparse, nested or lazily negated"),
+    (lambda c, t: {"a": nested(c["a"])}, TypeError, "a is sparse, nested or lazily negated"),
     (lambda c, t: {"a": freed(c["a"].repeat(2, 1)[3:])}, ValueError, "a has had its storage freed"),
     (lambda c, t: {"a": c["a"].view(1, 2, 2, 32)}, ValueError, "out has shape (4, 6); expected (1, 2, 2) and then N"),
     (
@@ -98,6 +103,9 @@ BAD_GEMMS = [
     (lambda c, t: {"a": c["a"][0], "b": batched(t)}, ValueError, "b has shape (2, 6, 32); expected (N, K)"),
     (lambda c, t: {"out": c["out"][:3]}, ValueError, "out has shape (3, 6); expected (4, 6)"),
     (lambda c, t: {"out": c["out"].to_sparse()}, TypeError, "out is sparse"),
+    (lambda c, t: {"out": freed(t.poisoned(5, 6))}, ValueError, "out has had its storage freed"),
+    (lambda c, t: {"out": negated(c["out"])}, TypeError, "out is sparse, nested or lazily negated"),
+    (lambda c, t: {"out": nested(c["out"])}, TypeError, "out is sparse, nested or lazily negated"),
     (lambda c, t: {"out_dtype": "float16"}, TypeError, "out has dtype float32; expected float16, the out_dtype"),
     (lambda c, t: {"alpha": t.poisoned(4)}, ValueError, "alpha has shape (4,); expected ()"),
     (lambda c, t: {"bias": 1.0}, TypeError, "bias is of type float; expected a NumPy array or a PyTorch tensor"),
@@ -210,6 +218,15 @@ def freed(tensor):
     view = tensor[1:]
     tensor.untyped_storage().resize_(0)
     return view
+
+
+def negated(tensor):
+    """The same memory, read with the opposite sign."""
+    return torch._neg_view(tensor)
+
+
+def nested(tensor):
+    return torch.nested.nested_tensor([tensor, tensor[1:]], layout=torch.jagged)
 
 
 def message_of(value):

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blockscale._arrays import empty, export, fill_with_zeros, float_type_name, is_array
+from blockscale._arrays import empty, export, fill_with_zeros, float_type_name, is_array, needs_no_export
 from blockscale._qtensor import QTensor, any_stale, views_of
 from blockscale._quant import as_quant, joined_shape, new_qtensor, view_to_fill
 
@@ -43,7 +43,7 @@ def export_operands(a: Any, b: Any) -> Sequence[Any]:
     if isinstance(a, QTensor):
         return views_of((a, b)) if any_stale(a._view, w) else (a._view, w)
     is_stale = any_stale(w) if isinstance(b, QTensor) else w is None  # a prepared buffer never moves
-    return export_values("a", a), views_of((b,))[0] if is_stale else w
+    return a if needs_no_export(a) else export_values("a", a), views_of((b,))[0] if is_stale else w
 
 
 def refuse_weights(argument: str, b: Any) -> TypeError:

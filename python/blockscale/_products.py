@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from blockscale._arrays import Array, export, export_factor, export_optional, is_array
+from blockscale._arrays import Array, export, export_factor, export_optional, is_array, needs_no_export
 from blockscale._library import library
 from blockscale._operands import (
     DEFAULT_SETTINGS,
@@ -80,16 +80,14 @@ def gemm(
     x, w = export_operands(a, b)
     if out is None:
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
-    # A GPU tensor needs no exporting, and looking at it is a cost worth saving.
-    c = (out,) if out_format is None and getattr(out, "is_cuda", False) else export_result(out, out_dtype, out_format)
+    c = (out,) if out_format is None and needs_no_export(out) else export_result(out, out_dtype, out_format)
     if alpha is not None or bias is not None or row_scale is not None:
-        alpha = export_factor("alpha", alpha)
-        bias, row_scale = export_optional("bias", bias), export_optional("row_scale", row_scale)
-    try:
-        _gemm(x, w, *c, alpha, bias, row_scale, *options)
-    except (BufferError, RuntimeError, TypeError):
-        export_result(out, out_dtype, out_format)  # if the output is at fault, this names it
-        raise
+        terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
+        _gemm(x, w, *c, *terms, *options)
+    elif options is DEFAULT_SETTINGS:
+        _gemm(x, w, c[0])  # the commonest call, which is spared the packing of what it leaves out
+    else:
+        _gemm(x, w, *c, None, None, None, *options)
     return out
 
 
@@ -148,12 +146,7 @@ def grouped_gemm(
     if out is None:
         out = new_results(a, b, out_dtype)
     _length("out", out, count)
-    as_they_are = count > 0 and getattr(out[0], "is_cuda", False)
-    try:
-        _grouped_gemm(*settings, count, *operands, *(out if as_they_are else _export_outputs(out)), *terms)
-    except (BufferError, RuntimeError, TypeError):
-        _export_outputs(out)  # if an output is at fault, this names it
-        raise
+    _grouped_gemm(*settings, count, *operands, *_export_outputs(out), *terms)
     return list(out)
 
 
@@ -185,12 +178,12 @@ def _grouped_operands(a: Any, b: Any) -> list[Any]:
     if len(views) != 2 * len(a):
         for i, x in enumerate(a):
             if not isinstance(x, QTensor):
-                views.insert(i, export_values(f"a[{i}]", x))
+                views.insert(i, x if needs_no_export(x) else export_values(f"a[{i}]", x))
     return views
 
 
 def _export_outputs(out: Sequence[Array]) -> list[Any]:
-    return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
+    return [c if needs_no_export(c) else export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
 def new_results(a: Sequence[Any], b: Sequence[Weights], out_dtype: Any, **_: Any) -> list[Array]:
