@@ -1,4 +1,4 @@
-# One library with no Python symbols: apache-tvm-ffi loads it into any Python version.
+# One library for every version of Python: apache-tvm-ffi loads it, and it uses only the stable ABI.
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -6,6 +6,8 @@ find_package(tvm_ffi CONFIG REQUIRED)
 
 add_library(blockscale_python SHARED
   binding/arguments.cpp
+  binding/borrowed.cpp
+  binding/direct.cpp
   binding/functions.cpp
   binding/fusions.cpp
   binding/moe_layer.cpp

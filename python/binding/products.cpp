@@ -107,6 +107,14 @@ Settings read_product(Reader& in, Group& group, bool routed) {
   return settings;
 }
 
+/// (operands), each an array or a HeldView
+ffi::Any check_operands(Reader& in) {
+  while (!in.done()) {
+    if (const ffi::AnyView operand = in.next(); !is_quantized(operand)) in.call.array({"a"}, operand);
+  }
+  return {};
+}
+
 ffi::Any gemm(Reader& in) {
   Group group;
   const Settings settings = read_product(in, group, false);
@@ -183,6 +191,7 @@ ffi::Any gpumode(Reader& in) {
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the loader looks for this prefix
+BLOCKSCALE_BIND(check_operands)
 BLOCKSCALE_BIND(gemm)
 BLOCKSCALE_BIND(moe_gemm)
 BLOCKSCALE_BIND(grouped_gemm)

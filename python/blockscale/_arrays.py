@@ -68,18 +68,6 @@ def _check_tensor(argument: str, tensor: Array, torch: Any) -> None:
         raise ValueError(f"{argument} has had its storage freed; expected a tensor that holds its values")
 
 
-def needs_no_export(array: Any) -> bool:
-    """Whether `array` is a GPU tensor that `export` would return as it is. This is the quicker test.
-
-    PyTorch's version is left to the weights of the same call, which were exported when they were made.
-    """
-    try:
-        on_gpu = getattr(array, "is_cuda", False)
-        return on_gpu and array.untyped_storage().nbytes() != 0 and not (array.is_nested or array.is_neg())
-    except RuntimeError:  # a sparse tensor has no storage
-        return False
-
-
 def export(argument: str, array: Array, *, written: bool = False) -> Any:
     """`array` as the library takes it, without a copy."""
     torch = sys.modules.get("torch")

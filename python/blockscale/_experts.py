@@ -4,14 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from blockscale._arrays import Array, empty, export, export_factor, export_optional, fill_with_zeros, float_type_name
-from blockscale._library import library
-from blockscale._operands import Weights, export_operands, export_result, export_settings, new_result, refuse_weights
+from blockscale._arrays import Array, empty, export, export_optional, fill_with_zeros, float_type_name
+from blockscale._library import direct, library
+from blockscale._operands import (
+    Weights,
+    are_operands,
+    check_weights,
+    export_operands,
+    export_result,
+    export_settings,
+    export_terms,
+    new_result,
+)
 from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import InverseRope, Quant, export_fusions
 from blockscale._tracing import call_operator, is_compiling
 
-_moe, _moe_gemm = library.moe, library.moe_gemm
+_moe, _direct_moe_gemm = library.moe, direct(library.moe_gemm)
 
 
 def moe_gemm(
@@ -58,15 +67,19 @@ def moe_gemm(
         raise ValueError(f"{given} given; expected one of them")
     settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, False)
-    routing = export_optional("offsets", offsets), export_optional("counts", counts)
-    operands = export_operands(a, b)
-    terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
+    x, w = a._view if type(a) is QTensor else a, getattr(b, "_view", None)
     if out is None:
+        if not are_operands(x, w):
+            export_operands(a, b)
         out = new_result(a, b, out_dtype, out_format, spans)
         for part in (out,) if out_format is None else (out.data, out.scales, out.global_scale):
             if part is not None:
                 fill_with_zeros(part)
-    _moe_gemm(*routing, *operands, *export_result(out, out_dtype, out_format), *terms, *settings, *fusions)
+    c = (out,) if out_format is None else export_result(out, out_dtype, out_format)
+    if not _direct_moe_gemm(offsets, counts, x, w, *c, alpha, bias, row_scale, *settings, *fusions):
+        routing = export_optional("offsets", offsets), export_optional("counts", counts)
+        arrays = *routing, *export_operands(a, b), *export_result(out, out_dtype, out_format)
+        library.moe_gemm(*arrays, *export_terms(alpha, bias, row_scale), *settings, *fusions)
     return out
 
 
@@ -113,9 +126,8 @@ def moe(
         layer = x, gate_up, down, topk_ids, topk_weights, activation, gate_up_bias, down_bias, limit
         return call_operator("moe", *layer, out, out_dtype, expected_m, batch_invariant, backend, tile)
     settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
-    for argument, weights in (("gate_up", gate_up), ("down", down)):
-        if not hasattr(weights, "_view"):
-            raise refuse_weights(argument, weights)
+    check_weights("gate_up", gate_up)
+    check_weights("down", down)
     if limit is not None and not isinstance(limit, (int, float, np.integer, np.floating)):
         raise TypeError(f"limit is of type {type(limit).__name__}; expected a number or None")
     tokens = export("x", x)

@@ -5,14 +5,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blockscale._arrays import empty, export, fill_with_zeros, float_type_name, is_array, needs_no_export
-from blockscale._qtensor import QTensor, any_stale, views_of
+from blockscale._arrays import empty, export, export_factor, export_optional, fill_with_zeros, float_type_name, is_array
+from blockscale._library import direct, library
+from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import as_quant, joined_shape, new_qtensor, view_to_fill
 
 Weights: TypeAlias = Any
 """A `QTensor`, or what `prepare` made of one."""
 
 DEFAULT_SETTINGS: tuple[Any, ...] = (None,)
+
+are_operands = direct(library.check_operands)
+"""Whether tensors and views need no export before their shapes size a result."""
 
 
 def export_settings(
@@ -36,18 +40,13 @@ def _is_int32(value: Any) -> bool:
 
 def export_operands(a: Any, b: Any) -> Sequence[Any]:
     """The two as the library takes them."""
-    try:
-        w = b._view
-    except AttributeError:
-        raise refuse_weights("b", b) from None
-    if isinstance(a, QTensor):
-        return views_of((a, b)) if any_stale(a._view, w) else (a._view, w)
-    is_stale = any_stale(w) if isinstance(b, QTensor) else w is None  # a prepared buffer never moves
-    return a if needs_no_export(a) else export_values("a", a), views_of((b,))[0] if is_stale else w
+    check_weights("b", b)
+    return views_of((a, b)) if isinstance(a, QTensor) else (export_values("a", a), *views_of((b,)))
 
 
-def refuse_weights(argument: str, b: Any) -> TypeError:
-    return TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights")
+def check_weights(argument: str, b: Any) -> None:
+    if not hasattr(b, "_view"):
+        raise TypeError(f"{argument} is of type {type(b).__name__}; expected a QTensor or prepared weights")
 
 
 def export_values(argument: str, a: Any) -> Any:
@@ -57,6 +56,10 @@ def export_values(argument: str, a: Any) -> Any:
         if is_array(a):
             raise
         raise TypeError(f"{argument} is of type {type(a).__name__}; expected a QTensor or an array") from None
+
+
+def export_terms(alpha: Any, bias: Any, row_scale: Any) -> tuple[Any, ...]:
+    return export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
 
 
 def export_result(out: Any, out_dtype: Any, out_format: Any) -> tuple[Any, ...]:

@@ -3,23 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from blockscale._arrays import Array, export, export_factor, export_optional, is_array, needs_no_export
-from blockscale._library import library
+from blockscale._arrays import Array, export, export_factor, export_optional, is_array
+from blockscale._library import direct, library
 from blockscale._operands import (
     DEFAULT_SETTINGS,
     Weights,
+    are_operands,
+    check_weights,
     export_operands,
     export_result,
     export_settings,
+    export_terms,
     export_values,
     new_result,
-    refuse_weights,
 )
-from blockscale._qtensor import QTensor, any_stale, views_of
+from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import InverseRope, Quant, export_fusions
 from blockscale._tracing import call_operator, is_compiling
 
-_gemm, _grouped_gemm = library.gemm, library.grouped_gemm
+_direct_gemm, _direct_grouped_gemm = direct(library.gemm), direct(library.grouped_gemm)
 
 
 def gemm(
@@ -77,17 +79,18 @@ def gemm(
         options = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
     if not (quantize_a is out_format is None and inverse_rope is None and spans is side_by_side is False):
         options += export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
-    x, w = export_operands(a, b)
+    x, w = a._view if type(a) is QTensor else a, getattr(b, "_view", None)
     if out is None:
+        if not are_operands(x, w):
+            export_operands(a, b)
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
-    c = (out,) if out_format is None and needs_no_export(out) else export_result(out, out_dtype, out_format)
-    if alpha is not None or bias is not None or row_scale is not None:
-        terms = export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
-        _gemm(x, w, *c, *terms, *options)
-    elif options is DEFAULT_SETTINGS:
-        _gemm(x, w, c[0])  # the commonest call, which is spared the packing of what it leaves out
+    if out_format is None:
+        has_run = _direct_gemm(x, w, out, alpha, bias, row_scale, *options)
     else:
-        _gemm(x, w, *c, None, None, None, *options)
+        has_run = _direct_gemm(x, w, *export_result(out, out_dtype, out_format), alpha, bias, row_scale, *options)
+    if not has_run:
+        arrays = *export_operands(a, b), *export_result(out, out_dtype, out_format)
+        library.gemm(*arrays, *export_terms(alpha, bias, row_scale), *options)
     return out
 
 
@@ -110,7 +113,7 @@ def explain_gemm(
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     operands = export_operands(a, b)
     out = export_result(new_result(a, b, None, out_format, spans, side_by_side), None, out_format)
-    return str(_gemm(*operands, *out, None, None, None, *settings, *fusions))
+    return str(library.gemm(*operands, *out, None, None, None, *settings, *fusions))
 
 
 def grouped_gemm(
@@ -141,12 +144,16 @@ def grouped_gemm(
         hints = expected_m, batch_invariant, backend, tile
         return list(call_operator("grouped_gemm", a, b, out, out_dtype, alpha, bias, row_scale, *hints))
     settings = export_settings(False, out_dtype, backend, tile, expected_m, batch_invariant)
-    operands, count = _grouped_operands(a, b), len(a)
+    count = _length("b", b, _length("a", a, None))
     terms = () if alpha is None and bias is None and row_scale is None else _terms(alpha, bias, row_scale, count)
+    operands = [x._view if type(x) is QTensor else x for x in a] + [getattr(w, "_view", None) for w in b]
     if out is None:
+        if not are_operands(*operands):
+            _grouped_operands(a, b)
         out = new_results(a, b, out_dtype)
     _length("out", out, count)
-    _grouped_gemm(*settings, count, *operands, *_export_outputs(out), *terms)
+    if not _direct_grouped_gemm(*settings, count, *operands, *out, *terms):
+        library.grouped_gemm(*settings, count, *_grouped_operands(a, b), *_export_outputs(out), *terms)
     return list(out)
 
 
@@ -162,28 +169,23 @@ def explain_grouped_gemm(
     """Returns the back end, tiles and schedule that `grouped_gemm` would use, as text for a person."""
     settings = export_settings(True, None, backend, tile, expected_m, batch_invariant)
     operands = _grouped_operands(a, b)
-    return str(_grouped_gemm(*settings, len(a), *operands, *_export_outputs(new_results(a, b, None))))
+    return str(library.grouped_gemm(*settings, len(a), *operands, *_export_outputs(new_results(a, b, None))))
 
 
 def _grouped_operands(a: Any, b: Any) -> list[Any]:
     """Every a and then every b."""
     _length("b", b, _length("a", a, None))
-    views = [x._view for x in a if isinstance(x, QTensor)]
-    try:
-        views += [w._view for w in b]
-    except AttributeError:
-        raise next(refuse_weights(f"b[{i}]", w) for i, w in enumerate(b) if not hasattr(w, "_view")) from None
-    if any_stale(*views):
-        views = views_of([*(x for x in a if isinstance(x, QTensor)), *b])
-    if len(views) != 2 * len(a):
-        for i, x in enumerate(a):
-            if not isinstance(x, QTensor):
-                views.insert(i, x if needs_no_export(x) else export_values(f"a[{i}]", x))
+    for i, w in enumerate(b):
+        check_weights(f"b[{i}]", w)
+    views = views_of([*(x for x in a if isinstance(x, QTensor)), *b])
+    for i, x in enumerate(a):
+        if not isinstance(x, QTensor):
+            views.insert(i, export_values(f"a[{i}]", x))
     return views
 
 
 def _export_outputs(out: Sequence[Array]) -> list[Any]:
-    return [c if needs_no_export(c) else export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
+    return [export(f"out[{i}]", c, written=True) for i, c in enumerate(out)]
 
 
 def new_results(a: Sequence[Any], b: Sequence[Weights], out_dtype: Any, **_: Any) -> list[Array]:

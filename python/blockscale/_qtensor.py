@@ -13,8 +13,8 @@ from blockscale._library import library
 from blockscale._tracing import is_compiling, is_traced
 
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
-_view_qtensor, any_stale = library.view_qtensor, library.any_stale
-_view_qtensor.release_gil = any_stale.release_gil = False  # they look at Python objects
+_view_qtensor, _any_stale = library.view_qtensor, library.any_stale
+_view_qtensor.release_gil = _any_stale.release_gil = False  # they look at Python objects
 _BITS = {str(name): int(bits) for name, bits, _ in library.format_sizes()}
 BLOCKS = {str(name): int(block) for name, _, block in library.format_sizes()}
 """The elements of a row that share a scale, in each format."""
@@ -94,7 +94,7 @@ def tag_of(format: str, scale_layout: str, block: Any = None, packed: bool = Tru
 def views_of(operands: Sequence[Any]) -> list[Any]:
     """The library's views, made again if a tensor was moved or reshaped, as `parameter.data = ...` and `resize_` do."""
     views = [q._view for q in operands]
-    if not any_stale(*views):
+    if not _any_stale(*views):
         return views
     if is_compiling():  # a call that has no operator has broken the graph, and its helpers are still traced
         return list(sys.modules["torch"].compiler.disable(views_of)(operands))

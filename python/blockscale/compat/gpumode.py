@@ -1,10 +1,12 @@
 """The entry point of GPU MODE's grouped NVFP4 GEMM task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blockscale._arrays import Array, export
-from blockscale._library import library
+from blockscale._library import direct, library
+
+_direct_gpumode = direct(library.gpumode)
 
 
 def custom_kernel(data: Sequence[Sequence[Any]]) -> list[Array]:
@@ -24,10 +26,15 @@ def custom_kernel(data: Sequence[Sequence[Any]]) -> list[Array]:
         )
     arguments: list[Any] = []
     for i, entries in enumerate(zip(tensors, scales, sizes, strict=True)):
-        if (lengths := [len(entry) for entry in entries]) != [3, 2, 4]:
+        if (lengths := [*map(len, entries)]) != [3, 2, 4]:
             raise ValueError(f"data has {lengths} tensors, scales and sizes for group {i}; expected [3, 2, 4]")
-        (a, b, c), (sfa, sfb), (m, n, k, batches) = entries
-        arguments += export(f"a[{i}]", a), export(f"b[{i}]", b), export(f"c[{i}]", c, written=True)
-        arguments += export(f"sfa[{i}]", sfa), export(f"sfb[{i}]", sfb), int(m), int(n), int(k), int(batches)
-    library.gpumode(*arguments)
+        arguments += *entries[0], *entries[1], *entries[2]
+    if not _direct_gpumode(*arguments):
+        library.gpumode(*_exported(tensors, scales, sizes))
     return [c for _, _, c in tensors]
+
+
+def _exported(tensors: Sequence[Any], scales: Sequence[Any], sizes: Sequence[Any]) -> Iterator[Any]:
+    for i, ((a, b, c), (sfa, sfb), size) in enumerate(zip(tensors, scales, sizes, strict=True)):
+        yield from (export(f"a[{i}]", a), export(f"b[{i}]", b), export(f"c[{i}]", c, written=True))
+        yield from (export(f"sfa[{i}]", sfa), export(f"sfb[{i}]", sfb), *map(int, size))
