@@ -57,8 +57,8 @@ set(portable_kernels ${sm80_kernels} src/cuda/blackwell/parts.cu src/cuda/common
   src/cuda/common/sweep.cu src/cuda/common/generic.cu src/cuda/common/slots.cu)
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${blockscale_portable_code}")
 target_sources(blockscale_objects PRIVATE ${portable_kernels} src/cuda/blackwell/compare.cpp
-  src/cuda/blackwell/launch.cpp src/cuda/common/runtime.cpp src/cuda/gemm.cpp src/cuda/guard.cpp
-  src/cuda/sm80/launch.cpp)
+  src/cuda/blackwell/launch.cpp src/cuda/common/launch.cpp src/cuda/common/runtime.cpp src/cuda/gemm.cpp
+  src/cuda/guard.cpp src/cuda/sm80/launch.cpp)
 blockscale_compile_cuda(blockscale_objects)
 target_link_libraries(blockscale_objects PUBLIC CUDA::cudart_static)
 

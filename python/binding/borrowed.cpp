@@ -19,7 +19,7 @@ const Names& names() {
 }
 
 Reference ask(PyObject* object, PyObject* method) {
-  return Reference(PyObject_CallMethodObjArgs(object, method, nullptr));
+  return Reference(PyObject_VectorcallMethod(method, &object, 1, nullptr));
 }
 
 const DLPackExchangeAPI* framework_of(PyObject* type) {

@@ -31,10 +31,11 @@ void* PyEval_SaveThread();
 double PyFloat_AsDouble(PyObject* number);
 long long PyLong_AsLongLong(PyObject* number);
 void* PyLong_AsVoidPtr(PyObject* number);
-PyObject* PyObject_CallMethodObjArgs(PyObject* object, PyObject* name, ...);
 PyObject* PyObject_GetAttr(PyObject* object, PyObject* name);
 int PyObject_IsTrue(PyObject* object);
 PyObject* PyObject_Type(PyObject* object);
+/// Stable from 3.12, and the same before.
+PyObject* PyObject_VectorcallMethod(PyObject* name, PyObject* const* arguments, std::size_t count, PyObject* keywords);
 PyObject* PyTuple_GetItem(PyObject* tuple, std::ptrdiff_t index);
 int PyType_IsSubtype(PyObject* type, PyObject* base);
 const char* PyUnicode_AsUTF8AndSize(PyObject* text, std::ptrdiff_t* size);

@@ -84,10 +84,11 @@ def gemm(
         if not are_operands(x, w):
             export_operands(a, b)
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
-    if out_format is None:
-        has_run = _direct_gemm(x, w, out, alpha, bias, row_scale, *options)
+    if options is DEFAULT_SETTINGS:  # the commonest call is spared the packing of its arguments
+        has_run = _direct_gemm(x, w, out, alpha, bias, row_scale)
     else:
-        has_run = _direct_gemm(x, w, *export_result(out, out_dtype, out_format), alpha, bias, row_scale, *options)
+        c = (out,) if out_format is None else export_result(out, out_dtype, out_format)
+        has_run = _direct_gemm(x, w, *c, alpha, bias, row_scale, *options)
     if not has_run:
         arrays = *export_operands(a, b), *export_result(out, out_dtype, out_format)
         library.gemm(*arrays, *export_terms(alpha, bias, row_scale), *options)

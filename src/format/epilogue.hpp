@@ -25,6 +25,7 @@ enum class Ending : std::uint8_t {
   quantized,  ///< They are BF16, and the output is their codes.
 };
 
+/// No member has a default, which every launch would write for all the groups that its argument has room for.
 struct Epilogue {
   void* out;
   std::int64_t stride;  ///< In elements, or for codes in bytes.
@@ -34,9 +35,9 @@ struct Epilogue {
   Values b_scale;
   Values bias;  ///< -0 if there is none, which changes no sum.
   Values row_scale;
-  Ending ending = Ending::plain;
-  Gate gate = {};
-  Requantizer requantizer = {};
+  Ending ending;
+  Gate gate;
+  Requantizer requantizer;
 
   [[nodiscard]] BLOCKSCALE_INLINE ColumnTerms column(std::int64_t n) const {
     return {alpha.factor(0) * b_scale.factor(gate.row_of_b(n)), bias[gate.row_of_b(n)]};

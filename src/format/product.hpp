@@ -48,13 +48,19 @@ inline void end_quantized(Epilogue& epilogue, const QuantizedResult& result, std
 /// It leaves `input` and `quantize_a` to the caller.
 inline Product product_of(const Group& group, std::int64_t batch) {
   const DenseOutput& out = group.out;
-  Product product{
-      group.dense_a ? matrix_of(*group.dense_a, batch) : matrix_of(group.a, batch),
-      matrix_of(group.b, batch),
-      {static_cast<std::byte*>(out.data) + batch * out.batch_stride * element_bytes(out.dtype), out.row_stride,
-       out.dtype, values_of(group.alpha, batch), values_of(group.dense_a ? Factor{} : group.a.global_scale, batch),
-       values_of(group.b.global_scale, batch), values_of(group.bias, batch, -0.0F),
-       values_of(group.row_scale, batch, 1.0F)}};
+  Product product{group.dense_a ? matrix_of(*group.dense_a, batch) : matrix_of(group.a, batch),
+                  matrix_of(group.b, batch),
+                  {static_cast<std::byte*>(out.data) + batch * out.batch_stride * element_bytes(out.dtype),
+                   out.row_stride,
+                   out.dtype,
+                   values_of(group.alpha, batch),
+                   values_of(group.dense_a ? Factor{} : group.a.global_scale, batch),
+                   values_of(group.b.global_scale, batch),
+                   values_of(group.bias, batch, -0.0F),
+                   values_of(group.row_scale, batch, 1.0F),
+                   Ending::plain,
+                   {},
+                   {}}};
   if (group.quantized_out) end_quantized(product.epilogue, *group.quantized_out, group.b.shape.rows, batch);
   return product;
 }

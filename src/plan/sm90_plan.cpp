@@ -217,15 +217,17 @@ const Plan& cached_plan(std::span<const Problem> problems, Scheme scheme, const 
     GemmOptions options;
     Plan plan{};
   };
-  thread_local std::vector<Entry> entries(32);
-  thread_local std::size_t oldest = 0;
-  for (const Entry& entry : entries) {
+  constexpr std::size_t kKept = 32;
+  thread_local std::vector<Entry> entries(kKept);
+  thread_local std::size_t made = 0;
+  for (std::size_t age = 1; age <= kKept; ++age) {  // the newest first, which are those of a model's current step
+    const Entry& entry = entries[(made - age) % kKept];
     if (std::ranges::equal(entry.problems, problems) && entry.scheme == scheme && entry.hardware == hardware &&
         entry.options == options) {
       return entry.plan;
     }
   }
-  Entry& entry = entries[oldest++ % entries.size()];
+  Entry& entry = entries[made++ % kKept];
   entry = {
       {problems.begin(), problems.end()}, scheme, hardware, options, make_plan(problems, scheme, hardware, options)};
   return entry.plan;

@@ -8,6 +8,9 @@ endif()
 
 add_executable(unit_tests api_test.cpp cpu_test.cpp format_test.cpp fusion_test.cpp gpus_test.cpp moe_test.cpp
   plan_test.cpp quantize_test.cpp)
+if(blockscale_archs)
+  target_sources(unit_tests PRIVATE context_test.cpp)
+endif()
 target_link_libraries(unit_tests PRIVATE blockscale_code GTest::gtest_main)
 include(GoogleTest)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST)

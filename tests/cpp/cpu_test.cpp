@@ -150,7 +150,8 @@ constexpr Values kNoBias{nullptr, 0, -0.0F, DType::float32};
 
 std::vector<float> multiply(const Matrix& a, const Matrix& b, const GemmOptions& options = {}) {
   std::vector<float> out(static_cast<std::size_t>(a.rows) * b.rows, -12345.0F);
-  const Product product{a, b, {out.data(), b.rows, DType::float32, kOne, kOne, kOne, kNoBias, kOne}};
+  const Product product{
+      a, b, {out.data(), b.rows, DType::float32, kOne, kOne, kOne, kNoBias, kOne, Ending::plain, {}, {}}};
   cpu::gemm({&product, 1}, options);
   return out;
 }
@@ -375,7 +376,17 @@ TEST(Cpu, EpilogueGivesTheBitsOfTheSharedOne) {
       std::vector<std::uint32_t> expected = got;
       Product product{a.matrix,
                       b.matrix,
-                      {got.data(), kStride, dtype, kOne, other, each, full ? other : kNoBias, full ? alternate : kOne}};
+                      {got.data(),
+                       kStride,
+                       dtype,
+                       kOne,
+                       other,
+                       each,
+                       full ? other : kNoBias,
+                       full ? alternate : kOne,
+                       Ending::plain,
+                       {},
+                       {}}};
       cpu::gemm({&product, 1}, {});
       product.epilogue.out = expected.data();
       for (int i = 0; i < kRows * kColumns; ++i) product.epilogue.store(i / kColumns, i % kColumns, sums[i]);

@@ -88,9 +88,11 @@ class Measurement:
         return [own_copy(q, self.suite.prepared) for q in self.b]
 
     def _our_call(self, out: Sequence[Array], backend: str | None) -> Call:
+        # A keyword makes `partial` copy a dictionary, which would count as the host's time.
+        forced: dict[str, Any] = {} if backend is None else {"backend": backend}
         if len(out) == 1:
-            return partial(bs.gemm, self.a[0], self._weights()[0], out[0], backend=backend)
-        return partial(bs.grouped_gemm, self.a, self._weights(), out, backend=backend)
+            return partial(bs.gemm, self.a[0], self._weights()[0], out[0], **forced)
+        return partial(bs.grouped_gemm, self.a, self._weights(), out, **forced)
 
     def _time_tiles(self, calls: Sequence[Call]) -> Iterator[float]:
         """From the widest down, until they are hopeless. For FP8 by FP8 the hint may bound rows of b."""

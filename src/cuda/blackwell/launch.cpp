@@ -30,7 +30,8 @@ void describe(Params& params, std::size_t index, const Product& product) {
 /// Stores FP32 sums as they are.
 Epilogue bare_epilogue(void* out, std::int64_t stride) {
   constexpr Values kOne{nullptr, 0, 1.0F, DType::float32};
-  return {out, stride, DType::float32, kOne, kOne, kOne, {nullptr, 0, -0.0F, DType::float32}, kOne};
+  return {out, stride, DType::float32, kOne, kOne, kOne, {nullptr, 0, -0.0F, DType::float32}, kOne, Ending::plain,
+          {},  {}};
 }
 
 void run(const Params& params, Backend backend, cudaStream_t stream) {

@@ -250,7 +250,9 @@ cudaError_t configure_expansion() {
 
 void expand(std::span<const Product> products, const plan::Route& route, std::byte* to, cudaStream_t stream) {
   plan::for_each_share(products, [&](std::span<const Product> launched) {
-    Params params{form_of(route), {}, {}};
+    Params params;
+    params.form = form_of(route);
+    params.first_tasks[0] = 0;
     for (std::size_t g = 0; g < plan::kMaxGroups; ++g) {
       params.first_tasks[g + 1] = params.first_tasks[g];
       if (g >= launched.size()) continue;

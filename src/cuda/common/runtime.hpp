@@ -1,9 +1,10 @@
-// The host's use of the CUDA runtime: errors, the current device, and tensor maps.
+// The host's use of the CUDA runtime: errors, the current device, launches and tensor maps.
 #pragma once
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -26,20 +27,17 @@ class DeviceScope {
   [[nodiscard]] const plan::Hardware& hardware() const { return hardware_; }
 
  private:
-  class SavedContext {
-   public:
-    SavedContext();
-    ~SavedContext() { restore_(context_); }
+  struct SavedContext {
+    explicit SavedContext(CUcontext context) : context(context) {}
+    ~SavedContext();
     SavedContext(const SavedContext&) = delete;
     SavedContext& operator=(const SavedContext&) = delete;
 
-   private:
-    CUresult (*restore_)(CUcontext);
-    CUcontext context_ = nullptr;
+    CUcontext context;
   };
 
   const plan::Hardware& hardware_;
-  SavedContext saved_;
+  std::optional<SavedContext> saved_;  ///< None if the device was current already.
 };
 
 /// Loads the quantizers on the current device. Loading may synchronize, so it is not left to their first launch.
@@ -58,6 +56,13 @@ struct LaunchSize {
 /// How many such clusters the current device runs at once.
 int resident_clusters(const void* kernel, const LaunchSize& size);
 
+/// An argument that holds tensor maps, after room for the padding that aligns it in the driver's buffer.
+template <class Struct>
+struct Padded {
+  std::array<std::byte, alignof(Struct)> room;
+  Struct argument;
+};
+
 /// A kernel's one argument. Each 6 KB of it costs the host up to a microsecond, so what is not used is left out.
 struct KernelArgument {
   template <class Struct>
@@ -68,8 +73,14 @@ struct KernelArgument {
   KernelArgument(const Struct& whole, const void* end)
       : start(&whole), used_bytes(static_cast<const std::byte*>(end) - static_cast<const std::byte*>(start)) {}
 
+  template <class Struct>
+  KernelArgument(const Padded<Struct>& padded, const void* end) : KernelArgument(padded.argument, end) {
+    room = padded.room.size();
+  }
+
   const void* start;
   std::optional<std::size_t> used_bytes;
+  std::size_t room = 0;  ///< Bytes before `start` that may be read.
 };
 
 /// Launches a kernel in a DeviceScope. From Hopper on, it may start before the stream's previous kernel has ended.

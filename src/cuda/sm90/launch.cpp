@@ -105,14 +105,17 @@ Quantizes describe_input(const Matrix& a, const Input& input) {
   return cache.dtype == DType::float32 ? Quantizes::rotated_by_float32 : Quantizes::rotated_by_bfloat16;
 }
 
-void run(const Params& params, std::size_t groups, const plan::Route& route, cudaStream_t stream) {
+using PaddedArguments = Padded<Arguments<kMostMaps>>;
+
+void run(const PaddedArguments& padded, std::size_t groups, const plan::Route& route, cudaStream_t stream) {
+  const Params& params = padded.argument;
   const bool converts = route.conversion == plan::Conversion::in_ring;
   const int threads = kThreads + (converts ? 32 * kConverterWarps : 0);
   const void* const end =
       reinterpret_cast<const CUtensorMap*>(&params) + first_map(params, route.scheme, groups, groups);
   launch_dependent(kernel_of(route.scheme, converts),
                    {dim3(params.schedule.block_count * params.cluster), dim3(threads), kSharedBytes, params.cluster},
-                   {params, end}, stream);
+                   {padded, end}, stream);
 }
 
 }  // namespace
@@ -134,13 +137,15 @@ int resident_clusters(int size) {
 void launch(std::span<const Product> products, const plan::Route& route, const std::byte* expanded,
             const std::optional<QuantizingInput>& quantizing, const plan::Hardware& hardware,
             const GemmOptions& options, cudaStream_t stream) {
-  Arguments<kMostMaps> params;
+  PaddedArguments padded;
+  Params& params = padded.argument;
   params.continues_pass = false;
   params.splits = route.splits ? 1 : 0;
   params.expert_count = params.expanded_rows_apart = 0;
   params.experts = Experts::none();
   params.quantizes = quantizing ? describe_input(products[0].a, quantizing->input) : Quantizes::nothing;
-  params.quantizing = quantizing.value_or(QuantizingInput{});
+  static constexpr QuantizingInput kNone{};
+  params.quantizing = quantizing ? *quantizing : kNone;
   for_each_plan(products, route, hardware, options, [&](std::span<const Product> launched, const Plan& plan) {
     for (std::size_t g = 0; g < launched.size(); ++g) {
       describe_group(launched[g], route, expanded, launched[g].a, g, launched.size(), params);
@@ -159,7 +164,7 @@ void launch(std::span<const Product> products, const plan::Route& route, const s
                             {kSliceBytes, kResultBoxRows, true});
       }
       params.ends_pass = &launched.back() == &products.back() && &launch == &plan.launches().back();
-      run(params, launched.size(), route, stream);
+      run(padded, launched.size(), route, stream);
       params.continues_pass = true;
     }
   });
@@ -169,7 +174,8 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
             cudaStream_t stream) {
   const Product& product = plan.routed.product;
   const Experts& experts = plan.routed.experts;
-  Arguments<kMostMaps> params{};
+  PaddedArguments padded{};
+  Params& params = padded.argument;
   params.ends_pass = true;
   params.splits = plan.route.splits ? 1 : 0;
   params.cluster = 1;
@@ -186,7 +192,7 @@ void launch(const plan::RoutedPlan& plan, const std::byte* expanded, const plan:
     params.all_rounds = static_cast<std::uint32_t>(
         round_up(most_rounds(plan, params.cuts, params.expert_count, params.schedule.block_count), kMaxRounds));
     for (params.first_round = 0; params.first_round < params.all_rounds; params.first_round += kMaxRounds)
-      run(params, 1, plan.route, stream);
+      run(padded, 1, plan.route, stream);
     params.first_expert += params.expert_count;
   }
 }
