@@ -119,3 +119,32 @@ def test_other_threads_run_during_a_product():
     while worker.is_alive():
         written.add(out.numpy().diagonal().tolist().count(2048))
     assert written - {0, 256}, "the result was never seen half written"
+
+
+def test_an_interrupt_while_a_tensor_is_examined_is_not_lost():
+    interrupts = [KeyboardInterrupt]
+
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if interrupts:
+                raise interrupts.pop()
+            return function(*args, **kwargs or {})
+
+    x, out = torch.ones(4, 32), torch.zeros(4, 4)
+    w = bs.quantize(x, "mxfp4")
+    with pytest.raises(KeyboardInterrupt), Interrupting():
+        bs.gemm(x, w, out)
+    assert not out.any()
+
+
+def test_a_workspace_that_cannot_be_had_is_an_error(hopper):
+    a, b, out = hopper.ones(8192, 4096), hopper.ones(128, 4096), hopper.poisoned(8192, 128)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(MemoryError, match="out of memory"):
+            bs.gemm(a, b, out)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert out.isnan().all()
+    assert bs.gemm(a, b, out).unique().tolist() == [4096]

@@ -17,13 +17,14 @@ struct PyMethodDef {
 };
 
 extern PyObject _Py_NoneStruct, _Py_FalseStruct, _Py_TrueStruct, PyLong_Type, PyFloat_Type, PyUnicode_Type;
-extern PyObject *PyExc_MemoryError, *PyExc_RuntimeError;
+extern PyObject *PyExc_Exception, *PyExc_MemoryError, *PyExc_RuntimeError;
 
 void Py_DecRef(PyObject* object);
 PyObject* PyBool_FromLong(long value);
 void* PyCapsule_GetPointer(PyObject* capsule, const char* name);
 PyObject* PyCFunction_NewEx(PyMethodDef* method, PyObject* self, PyObject* module);
 void PyErr_Clear();
+int PyErr_ExceptionMatches(PyObject* type);
 PyObject* PyErr_Occurred();
 void PyErr_SetString(PyObject* type, const char* message);
 void PyEval_RestoreThread(void* thread);

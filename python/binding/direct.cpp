@@ -1,4 +1,4 @@
-// A second way into a bound function, for PyTorch tensors. It takes a third of the time that exporting them does.
+// A second way into a bound function, which reads PyTorch tensors where they are and so spares Python exporting them.
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include "borrowed.hpp"
@@ -33,6 +33,7 @@ class FrameworkScope {
 };
 
 PyObject* decline() {
+  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) return nullptr;  // such as Ctrl-C
   PyErr_Clear();
   return PyBool_FromLong(0);
 }

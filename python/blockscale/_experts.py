@@ -15,6 +15,7 @@ from blockscale._operands import (
     export_settings,
     export_terms,
     new_result,
+    result_parts,
 )
 from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import InverseRope, Quant, export_fusions
@@ -75,10 +76,10 @@ def moe_gemm(
         for part in (out,) if out_format is None else (out.data, out.scales, out.global_scale):
             if part is not None:
                 fill_with_zeros(part)
-    c = (out,) if out_format is None else export_result(out, out_dtype, out_format)
+    c = result_parts(out, out_dtype, out_format)
     if not _direct_moe_gemm(offsets, counts, x, w, *c, alpha, bias, row_scale, *settings, *fusions):
         routing = export_optional("offsets", offsets), export_optional("counts", counts)
-        arrays = *routing, *export_operands(a, b), *export_result(out, out_dtype, out_format)
+        arrays = *routing, *export_operands(a, b), *export_result(out, out_format)
         library.moe_gemm(*arrays, *export_terms(alpha, bias, row_scale), *settings, *fusions)
     return out
 

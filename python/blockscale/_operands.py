@@ -8,7 +8,7 @@ import numpy as np
 from blockscale._arrays import empty, export, export_factor, export_optional, fill_with_zeros, float_type_name, is_array
 from blockscale._library import direct, library
 from blockscale._qtensor import QTensor, views_of
-from blockscale._quant import as_quant, joined_shape, new_qtensor, view_to_fill
+from blockscale._quant import as_quant, check_fillable, joined_shape, new_qtensor
 
 Weights: TypeAlias = Any
 """A `QTensor`, or what `prepare` made of one."""
@@ -62,13 +62,21 @@ def export_terms(alpha: Any, bias: Any, row_scale: Any) -> tuple[Any, ...]:
     return export_factor("alpha", alpha), export_optional("bias", bias), export_optional("row_scale", row_scale)
 
 
-def export_result(out: Any, out_dtype: Any, out_format: Any) -> tuple[Any, ...]:
+def result_parts(out: Any, out_dtype: Any, out_format: Any) -> tuple[Any, ...]:
     """A QTensor goes with its data: the library learns PyTorch's stream and allocator only from a tensor."""
     if out_format is None:
-        return (export("out", out, written=True),)
+        return (out,)
     if out_dtype is not None and float_type_name("out_dtype", out_dtype) != "bfloat16":
         raise TypeError(f"out_dtype is {out_dtype!r}; expected bfloat16 or None, since out_format rounds to that")
-    return view_to_fill(out, as_quant("out_format", out_format)), export("out", out.data)
+    check_fillable(out, as_quant("out_format", out_format))
+    return out._view, out.data
+
+
+def export_result(out: Any, out_format: Any) -> tuple[Any, ...]:
+    """The same parts, exported."""
+    if out_format is None:
+        return (export("out", out, written=True),)
+    return *views_of((out,)), export("out", out.data)
 
 
 def new_result(

@@ -16,6 +16,7 @@ from blockscale._operands import (
     export_terms,
     export_values,
     new_result,
+    result_parts,
 )
 from blockscale._qtensor import QTensor, views_of
 from blockscale._quant import InverseRope, Quant, export_fusions
@@ -87,10 +88,10 @@ def gemm(
     if options is DEFAULT_SETTINGS:  # the commonest call is spared the packing of its arguments
         has_run = _direct_gemm(x, w, out, alpha, bias, row_scale)
     else:
-        c = (out,) if out_format is None else export_result(out, out_dtype, out_format)
+        c = result_parts(out, out_dtype, out_format)
         has_run = _direct_gemm(x, w, *c, alpha, bias, row_scale, *options)
     if not has_run:
-        arrays = *export_operands(a, b), *export_result(out, out_dtype, out_format)
+        arrays = *export_operands(a, b), *export_result(out, out_format)
         library.gemm(*arrays, *export_terms(alpha, bias, row_scale), *options)
     return out
 
@@ -113,7 +114,7 @@ def explain_gemm(
     settings = export_settings(True, None, backend, tile, expected_m, batch_invariant)
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     operands = export_operands(a, b)
-    out = export_result(new_result(a, b, None, out_format, spans, side_by_side), None, out_format)
+    out = export_result(new_result(a, b, None, out_format, spans, side_by_side), out_format)
     return str(library.gemm(*operands, *out, None, None, None, *settings, *fusions))
 
 

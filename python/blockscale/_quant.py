@@ -8,7 +8,7 @@ import numpy as np
 
 from blockscale._arrays import Array, empty, export, export_factor, is_array
 from blockscale._library import library
-from blockscale._qtensor import BLOCKS, QTensor, code_bits, refuse_operand, tag_of, views_of
+from blockscale._qtensor import BLOCKS, QTensor, code_bits, refuse_operand, tag_of
 from blockscale._tracing import is_traced
 
 
@@ -166,12 +166,11 @@ def check_writable(out: Any) -> None:
             export("out", part, written=True)
 
 
-def view_to_fill(out: Any, quant: Quant) -> Any:
-    """The library's view of a QTensor that has a place for the global scale, if there is one, and otherwise none."""
+def check_fillable(out: Any, quant: Quant) -> None:
+    """That a QTensor has a place for the global scale, if there is one, and otherwise none."""
     check_writable(out)
     if _has_global_scale(quant):
         if not is_array(out.global_scale):
             raise ValueError(f"out.global_scale is {out.global_scale!r}; expected a float32 array to write it to")
     elif out.global_scale is not None:
         raise ValueError("out.global_scale is set; expected None, since no global_scale is asked for")
-    return views_of((out,))[0]

@@ -18,13 +18,13 @@ from blockscale._qtensor import QTensor, refuse_operand, tag_of, views_of
 from blockscale._quant import (
     InverseRope,
     Quant,
+    check_fillable,
     check_writable,
     export_input,
     export_quant,
     joined_shape,
     new_parts,
     new_qtensor,
-    view_to_fill,
 )
 from blockscale._tracing import call_operator, is_compiling
 
@@ -71,7 +71,8 @@ def quantize(
     source, recipe, reading = export("x", x), export_quant(quant), export_input(inverse_rope, spans)
     if out is None:
         out = new_qtensor("x", x, joined_shape("x", x, spans), quant)
-    view = view_to_fill(out, quant)
+    check_fillable(out, quant)
+    (view,) = views_of([out])
     valid = export_optional("counts", counts if counts is None or is_array(counts) else _count_array(counts, out.data))
     library.quantize(source, view, valid, *recipe, *reading)
     return out
