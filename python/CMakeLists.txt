@@ -1,4 +1,4 @@
-# One library for every version of Python: apache-tvm-ffi loads it, and it uses only the stable ABI.
+# One library for every version of Python: apache-tvm-ffi loads it, and binding/cpython.hpp lists its Python symbols.
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)

@@ -3,6 +3,7 @@
 import mmap
 import sys
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
@@ -86,6 +87,8 @@ def test_arguments_that_only_look_ordinary_are_refused(place):
     for call in (partial(bs.gemm, out=out), bs.gemm):
         with pytest.raises(TypeError, match="a is sparse, nested or lazily negated"):
             call(torch.nested.nested_tensor([x, x]), w)
+        with pytest.raises(TypeError, match=r"a is of type \w*ProxyType"):
+            call(weakref.proxy(x), w)
         with pytest.raises(TypeError, match="a is of type Prepared"):
             call(bs.prepare(w), w)
         with pytest.raises(TypeError, match="bias is sparse, nested or lazily negated"):

@@ -30,7 +30,7 @@ const DLPackExchangeAPI* framework_of(PyObject* type) {
 
 /// A view of freed storage has its offset for an address, so PyTorch is asked only about one that could be an offset.
 bool holds_values(PyObject* object, const DLTensor& tensor) {
-  constexpr std::uintptr_t kPastAnyOffset = std::uintptr_t{1} << 44;
+  constexpr std::uintptr_t kPastAnyOffset = std::uintptr_t{1} << 44;  // no storage has 16 TB
   if (reinterpret_cast<std::uintptr_t>(tensor.data) >= kPastAnyOffset) return true;
   if (std::count(tensor.shape, tensor.shape + tensor.ndim, 0) != 0) return true;
   const Reference storage = ask(object, names().storage);

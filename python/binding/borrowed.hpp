@@ -8,7 +8,7 @@
 
 namespace blockscale::python {
 
-/// It is filled under Python's lock, and may then be used without it for as long as the objects live.
+/// It is filled under Python's lock, and may then be used without it while the objects live and are not changed.
 class BorrowedArguments {
  public:
   /// `ffi_object` is the class `tvm_ffi.Object`.

@@ -46,7 +46,7 @@ PyObject* decline_or_raise(const ffi::Error& error) {
   return nullptr;
 }
 
-/// `self` is (the function's handle, `tvm_ffi.Object`). Returns whether it has run.
+/// `self` is (the function's handle, `tvm_ffi.Object`, the function that owns the handle). Returns whether it has run.
 PyObject* call(PyObject* self, PyObject* const* objects, std::ptrdiff_t count) try {
   void* const function = PyLong_AsVoidPtr(PyTuple_GetItem(self, 0));
   BorrowedArguments arguments(PyTuple_GetItem(self, 1));

@@ -107,7 +107,7 @@ Settings read_product(Reader& in, Group& group, bool routed) {
   return settings;
 }
 
-/// (operands), each an array or a HeldView
+/// (operands). Refuses any that is neither an array nor a HeldView.
 ffi::Any check_operands(Reader& in) {
   while (!in.done()) {
     if (const ffi::AnyView operand = in.next(); !is_quantized(operand)) in.call.array({"a"}, operand);

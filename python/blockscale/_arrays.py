@@ -71,7 +71,7 @@ def _check_tensor(argument: str, tensor: Array, torch: Any) -> None:
 def export(argument: str, array: Array, *, written: bool = False) -> Any:
     """`array` as the library takes it, without a copy."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
+    if torch is not None and issubclass(type(array), torch.Tensor):  # a proxy would pass `isinstance`, and then crash
         _check_tensor(argument, array, torch)
         return array
     if not isinstance(array, np.ndarray):

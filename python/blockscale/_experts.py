@@ -8,12 +8,12 @@ from blockscale._arrays import Array, empty, export, export_optional, fill_with_
 from blockscale._library import direct, library
 from blockscale._operands import (
     Weights,
-    are_operands,
     check_weights,
     export_operands,
     export_result,
     export_settings,
     export_terms,
+    have_sound_shapes,
     new_result,
     result_parts,
 )
@@ -70,8 +70,8 @@ def moe_gemm(
     fusions = export_fusions(quantize_a, out_format, inverse_rope, spans, False)
     x, w = a._view if type(a) is QTensor else a, getattr(b, "_view", None)
     if out is None:
-        if not are_operands(x, w):
-            export_operands(a, b)
+        if not have_sound_shapes(x, w):
+            export_operands(a, b)  # refuses them, or brings their shapes up to date
         out = new_result(a, b, out_dtype, out_format, spans)
         for part in (out,) if out_format is None else (out.data, out.scales, out.global_scale):
             if part is not None:

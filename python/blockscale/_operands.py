@@ -15,8 +15,8 @@ Weights: TypeAlias = Any
 
 DEFAULT_SETTINGS: tuple[Any, ...] = (None,)
 
-are_operands = direct(library.check_operands)
-"""Whether tensors and views need no export before their shapes size a result."""
+have_sound_shapes = direct(library.check_operands)
+"""True if tensors and views may size a result as they are. False leaves that open."""
 
 
 def export_settings(

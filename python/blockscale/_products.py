@@ -8,13 +8,13 @@ from blockscale._library import direct, library
 from blockscale._operands import (
     DEFAULT_SETTINGS,
     Weights,
-    are_operands,
     check_weights,
     export_operands,
     export_result,
     export_settings,
     export_terms,
     export_values,
+    have_sound_shapes,
     new_result,
     result_parts,
 )
@@ -82,8 +82,8 @@ def gemm(
         options += export_fusions(quantize_a, out_format, inverse_rope, spans, side_by_side)
     x, w = a._view if type(a) is QTensor else a, getattr(b, "_view", None)
     if out is None:
-        if not are_operands(x, w):
-            export_operands(a, b)
+        if not have_sound_shapes(x, w):
+            export_operands(a, b)  # refuses them, or brings their shapes up to date
         out = new_result(a, b, out_dtype, out_format, spans, side_by_side)
     if options is DEFAULT_SETTINGS:  # the commonest call is spared the packing of its arguments
         has_run = _direct_gemm(x, w, out, alpha, bias, row_scale)
@@ -150,8 +150,8 @@ def grouped_gemm(
     terms = () if alpha is None and bias is None and row_scale is None else _terms(alpha, bias, row_scale, count)
     operands = [x._view if type(x) is QTensor else x for x in a] + [getattr(w, "_view", None) for w in b]
     if out is None:
-        if not are_operands(*operands):
-            _grouped_operands(a, b)
+        if not have_sound_shapes(*operands):
+            _grouped_operands(a, b)  # refuses them, or brings their shapes up to date
         out = new_results(a, b, out_dtype)
     _length("out", out, count)
     if not _direct_grouped_gemm(*settings, count, *operands, *out, *terms):

@@ -237,7 +237,7 @@ template <class Visit>
 void for_each_plan(std::span<const Product> products, const Route& route, const Hardware& hardware,
                    const GemmOptions& options, Visit visit) {
   for_each_share(products, [&](std::span<const Product> launched) {
-    std::array<Problem, kMaxGroups> problems;
+    std::array<Problem, kMaxGroups> problems{};
     std::ranges::transform(launched, problems.begin(), [&](const Product& product) {
       const int stages = stages_of(route, product.a.cols);
       if (!is_fp8_pair(route.scheme)) return Problem{product.a.rows, product.b.rows, stages};

@@ -54,6 +54,6 @@ struct Function {
 };
 
 /// Asked in a DeviceScope.
-const Function& function_of(const void* kernel);
+Function function_of(const void* kernel);
 
 }  // namespace blockscale::cuda

@@ -31,7 +31,7 @@ struct Launch {
     check_driver(driver().launch(&config, function.handle, nullptr, extra.data()), "launching a kernel");
   }
 
-  const Function& function;
+  Function function;
   std::array<CUlaunchAttribute, 2> attributes{};
   CUlaunchConfig config{};
 };

@@ -1,7 +1,8 @@
 #include "cuda/common/runtime.hpp"
 
+#include <array>
+#include <atomic>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
 #include "cuda/blackwell/blackwell.hpp"
@@ -18,12 +19,17 @@
 namespace blockscale::cuda {
 namespace {
 
+/// No two contexts share one, not even a device's before and after a reset.
+using ContextId = unsigned long long;
+constexpr ContextId kNoContext = ~ContextId{0};
+
 struct DeviceState {
   std::once_flag described;
   std::once_flag configured;
   plan::Hardware hardware;
   plan::Hardware with_clusters;
-  bool kernels_wait = false;  ///< Its code has the instruction that waits for the previous kernel.
+  std::atomic<ContextId> context = kNoContext;  ///< The last that it was seen to have, once configured.
+  bool kernels_wait = false;                    ///< Its code has the instruction that waits for the previous kernel.
 };
 
 DeviceState& state_of(int device) {
@@ -36,19 +42,13 @@ DeviceState& state_of(int device) {
   return states[device];
 }
 
-/// What a thread remembers of a device's context, since asking CUDA again adds a tenth to each launch.
-struct KnownContext {
-  std::optional<unsigned long long> id;  ///< No other has it, even the same device's after a reset.
-  const DeviceState* state = nullptr;
-  std::unordered_map<const void*, Function> functions;
+/// The device of the thread's DeviceScope.
+struct Current {
+  const DeviceState* state;
+  ContextId context;
 };
 
-thread_local KnownContext* current_context = nullptr;
-
-KnownContext& known_context(int device) {
-  thread_local std::vector<KnownContext> contexts(device_count());
-  return contexts[device];
-}
+thread_local Current current;
 
 CUcontext threads_context() {
   CUcontext context = nullptr;
@@ -56,9 +56,19 @@ CUcontext threads_context() {
   return context;
 }
 
-std::optional<unsigned long long> id_of(CUcontext context) {
-  unsigned long long id = 0;
-  return context != nullptr && driver().context_id(context, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+ContextId id_of(CUcontext context) {
+  ContextId id = 0;
+  return context != nullptr && driver().context_id(context, &id) == CUDA_SUCCESS ? id : kNoContext;
+}
+
+Function look_up(const void* kernel) {
+  Function function{.waits = current.state->kernels_wait};
+  check(cudaGetFuncBySymbol(&function.handle, kernel), "looking for a kernel");
+  if (driver().locate_argument == nullptr) return function;
+  std::size_t size = 0;
+  check_driver(driver().locate_argument(function.handle, 0, &function.padding.emplace(), &size),
+               "asking about a kernel");
+  return function;
 }
 
 /// That of the portable kernels on the current device.
@@ -142,31 +152,32 @@ void init(int device) { const DeviceScope scope(device); }
 DeviceScope::SavedContext::~SavedContext() { driver().set_context(context); }
 
 DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters) {
-  KnownContext& known = known_context(device);
-  current_context = &known;
+  DeviceState& state = state_of(device);
   const CUcontext before = threads_context();
-  if (known.id && known.id == id_of(before)) return;
+  current = {&state, id_of(before)};
+  if (current.context != kNoContext && current.context == state.context) return;
   saved_.emplace(before);
   check(cudaSetDevice(device), "selecting the GPU");
-  const std::optional<unsigned long long> id = id_of(threads_context());
-  if (known.id && known.id == id) return;
-  DeviceState& state = state_of(device);
-  known = {std::nullopt, &state, {}};
+  current.context = id_of(threads_context());
   std::call_once(state.configured, configure, device, state);
-  known.id = id;
+  state.context = current.context;
 }
 
-const Function& function_of(const void* kernel) {
-  KnownContext& known = *current_context;
-  if (const auto found = known.functions.find(kernel); found != known.functions.end()) return found->second;
-  Function function{.waits = known.state->kernels_wait};
-  check(cudaGetFuncBySymbol(&function.handle, kernel), "looking for a kernel");
-  if (driver().locate_argument != nullptr) {
-    std::size_t size = 0;
-    check_driver(driver().locate_argument(function.handle, 0, &function.padding.emplace(), &size),
-                 "asking about a kernel");
+Function function_of(const void* kernel) {
+  struct Entry {
+    const void* kernel = nullptr;
+    ContextId context = 0;
+    Function function;
+  };
+  // Asking CUDA again would add a tenth to each launch.
+  thread_local std::array<Entry, 32> entries;
+  thread_local std::size_t made = 0;
+  const ContextId context = current.context;
+  for (const Entry& entry : entries) {
+    if (entry.kernel == kernel && entry.context == context) return entry.function;
   }
-  return known.functions[kernel] = function;
+  const Entry found{kernel, context, look_up(kernel)};
+  return (entries[made++ % entries.size()] = found).function;
 }
 
 }  // namespace blockscale::cuda
