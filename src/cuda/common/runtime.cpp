@@ -50,17 +50,6 @@ struct Current {
 
 thread_local Current current;
 
-CUcontext threads_context() {
-  CUcontext context = nullptr;
-  driver().get_context(&context);
-  return context;
-}
-
-ContextId id_of(CUcontext context) {
-  ContextId id = 0;
-  return context != nullptr && driver().context_id(context, &id) == CUDA_SUCCESS ? id : kNoContext;
-}
-
 Function look_up(const void* kernel) {
   Function function{.waits = current.state->kernels_wait};
   check(cudaGetFuncBySymbol(&function.handle, kernel), "looking for a kernel");
@@ -149,16 +138,18 @@ plan::Hardware hardware_with_clusters(int device) { return DeviceScope(device).h
 
 void init(int device) { const DeviceScope scope(device); }
 
-DeviceScope::SavedContext::~SavedContext() { driver().set_context(context); }
+DeviceScope::SavedContext::SavedContext(CUcontext context) : restore_(driver().set_context), context_(context) {}
 
 DeviceScope::DeviceScope(int device) : hardware_(state_of(device).with_clusters) {
   DeviceState& state = state_of(device);
-  const CUcontext before = threads_context();
-  current = {&state, id_of(before)};
-  if (current.context != kNoContext && current.context == state.context) return;
+  current.state = &state;
+  CUcontext before = nullptr;
+  driver().get_context(&before);
+  const bool has_context = before != nullptr && driver().context_id(before, &current.context) == CUDA_SUCCESS;
+  if (has_context && current.context == state.context) return;
   saved_.emplace(before);
   check(cudaSetDevice(device), "selecting the GPU");
-  current.context = id_of(threads_context());
+  check_driver(driver().context_id(nullptr, &current.context), "asking about the GPU");
   std::call_once(state.configured, configure, device, state);
   state.context = current.context;
 }

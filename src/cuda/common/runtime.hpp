@@ -27,13 +27,16 @@ class DeviceScope {
   [[nodiscard]] const plan::Hardware& hardware() const { return hardware_; }
 
  private:
-  struct SavedContext {
-    explicit SavedContext(CUcontext context) : context(context) {}
-    ~SavedContext();
+  class SavedContext {
+   public:
+    explicit SavedContext(CUcontext context);
+    ~SavedContext() { restore_(context_); }
     SavedContext(const SavedContext&) = delete;
     SavedContext& operator=(const SavedContext&) = delete;
 
-    CUcontext context;
+   private:
+    CUresult (*restore_)(CUcontext);
+    CUcontext context_;
   };
 
   const plan::Hardware& hardware_;
